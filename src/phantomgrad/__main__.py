@@ -1,0 +1,6 @@
+"""`python -m phantomgrad`."""
+
+from phantomgrad._cli import main
+
+if __name__ == "__main__":
+    main(prog_name="phantomgrad")

@@ -1,0 +1,69 @@
+"""Capture Python stacks cheaply, and turn them into the user's source locations."""
+
+import functools
+import itertools
+import sys
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, FrameType
+
+from phantomgrad._report.model import Frame, Location
+
+Site = tuple[CodeType, int, str]
+"""A code object, the offset of its running instruction, and its module's name."""
+Trace = tuple[Site, ...]
+"""A captured stack, innermost site first."""
+
+_PACKAGE = Path(__file__).parent
+
+
+def capture(frame: FrameType | None = None) -> Trace:
+    """The caller's stack, or the one that ends at `frame`. It keeps no local variable alive."""
+    sites = []
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        sites.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
+        frame = frame.f_back
+    return tuple(sites)
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    """False for torch, the standard library and the auditor. The lab counts as user code."""
+    if filename.startswith(("<frozen", "<eval_with_key")):
+        return False
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE):
+        return path.is_relative_to(_PACKAGE / "lab")
+    if path.is_relative_to(sysconfig.get_path("stdlib")) and not (
+        {"site-packages", "dist-packages"} & set(path.parts)
+    ):
+        return False
+    torch = find_spec("torch")
+    return not (torch and torch.origin and path.is_relative_to(Path(torch.origin).parent))
+
+
+def frame_of(site: Site) -> Frame:
+    """The source span that a site was running."""
+    code, offset, module = site
+    spans = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+    line, end_line, column, end_column = next(spans, (None, None, None, None))
+    return Frame(
+        file=code.co_filename,
+        line=line or code.co_firstlineno,
+        function=code.co_qualname,
+        module=str(module),
+        column=column,
+        end_column=end_column if end_line == line else None,
+    )
+
+
+def user_sites(trace: Trace) -> Trace:
+    """The part of a stack that is the user's."""
+    return tuple(site for site in trace if is_user_file(site[0].co_filename))
+
+
+def locate(trace: Trace) -> Location:
+    """The innermost frame of user code, and the user's frames that led there."""
+    return Location(tuple(frame_of(site) for site in user_sites(trace)))

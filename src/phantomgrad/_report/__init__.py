@@ -1,0 +1,1 @@
+"""Reports: the data in `model`, and one module for each way to show or store it."""

@@ -1,0 +1,157 @@
+"""What an audit found, as plain frozen data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A place in source code. Columns are UTF-8 offsets from 0, as in Python's code objects."""
+
+    file: str
+    line: int
+    function: str = ""
+    module: str = ""
+    column: int | None = None
+    end_column: int | None = None
+
+
+@dataclass(frozen=True)
+class Location:
+    """The user's frames at some event, innermost first. Empty where there is no source."""
+
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def file(self) -> str | None:
+        return self.frames[0].file if self.frames else None
+
+    @property
+    def line(self) -> int | None:
+        return self.frames[0].line if self.frames else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Located:
+    """Anything in a report that has a place in the source and, in a loop, a first step."""
+
+    location: Location = Location()
+    step: int | None = None
+
+    @property
+    def file(self) -> str | None:
+        return self.location.file
+
+    @property
+    def line(self) -> int | None:
+        return self.location.line
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        """The frames that led to `file` and `line`, innermost first."""
+        return self.location.frames[1:]
+
+
+@dataclass(frozen=True)
+class Affected:
+    """How a finding touches one parameter."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+    norm: float | None = None
+    """The norm of the part of the gradient (or of the change in weights) that is in question."""
+    share: float | None = None
+    """`norm` over the larger of the applied and the true gradient's norm, at most 1."""
+    count: int | None = None
+    """How many elements are affected."""
+    box: tuple[tuple[int, int], ...] = ()
+    """For each dimension, the half-open range that holds all affected elements."""
+    heat: tuple[tuple[float, ...], ...] = ()
+    """Magnitudes inside `box`, seen as a matrix and max-pooled to at most 32 by 32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(Located):
+    """One cause of a gap between the loss and the update."""
+
+    rule: str
+    severity: Severity
+    message: str
+    label: str = ""
+    """A few words to show under the source span."""
+    why: str = ""
+    proof: str = ""
+    """The evidence as a sentence; `evidence` has its numbers."""
+    help: str = ""
+    looks_like: str | None = None
+    """A known technique of the same shape, such as "a straight-through estimator"."""
+    affected: tuple[Affected, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    ranks: tuple[int, ...] = ()
+    accepted: str | None = None
+    """The reason given in the user's settings, if they accept this finding."""
+
+    @property
+    def params(self) -> list[str]:
+        return [affected.name for affected in self.affected]
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.severity != "note" and self.accepted is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unchecked(Located):
+    """Something that the audit could not vouch for."""
+
+    reason: str
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Term(Located):
+    """One summand of the loss, with its weight applied."""
+
+    value: float
+    norm: float
+    """The norm of this term's gradient over all parameters."""
+    push: Mapping[str, float] = field(default_factory=dict)
+    """The norm of this term's gradient on each parameter that it reaches."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """How much of a training loop was seen."""
+
+    watched: int = 0
+    audited: tuple[int, ...] = ()
+    """The steps that were audited in full."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The result of `audit`, `watch`, `phantomgrad run` or `phantomgrad diff`."""
+
+    kind: Literal["audit", "run", "diff"] = "audit"
+    subject: str = ""
+    """The script or the checkpoints that were examined."""
+    findings: tuple[Finding, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
+    terms: tuple[Term, ...] = ()
+    timeline: Timeline | None = None
+    strict: bool = False
+    """Whether anything unchecked makes the report not `ok`."""
+
+    @property
+    def complete(self) -> bool:
+        """False when anything is unchecked."""
+        return not self.unchecked
+
+    @property
+    def ok(self) -> bool:
+        """False with any error or warning that is not accepted."""
+        alarmed = any(finding.is_alarm for finding in self.findings)
+        return not alarmed and (self.complete or not self.strict)

@@ -1,0 +1,1 @@
+"""One module for each rule. Its docstring is the text of `phantomgrad explain`."""

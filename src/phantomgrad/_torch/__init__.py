@@ -1,0 +1,1 @@
+"""Every use of a private torch API, so that an upgrade has one place to break."""
