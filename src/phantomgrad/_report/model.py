@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+"""The gravest first."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Frame:
     module: str = ""
     column: int | None = None
     end_column: int | None = None
+    source: str | None = field(default=None, compare=False, repr=False)
+    """The text of the line, in a report that was saved. None means: read it from `file`."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,17 @@ class Affected:
     """Magnitudes inside `box`, seen as a matrix and max-pooled to at most 32 by 32."""
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A block of weights as one checkpoint holds it."""
+
+    checkpoint: str
+    moved: float | None = None
+    """The RMS change since the checkpoint before."""
+    values: tuple[tuple[float, ...], ...] = ()
+    """The weights, pooled to at most 32 by 32."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding(Located):
     """One cause of a gap between the loss and the update."""
@@ -93,6 +108,10 @@ class Finding(Located):
     ranks: tuple[int, ...] = ()
     accepted: str | None = None
     """The reason given in the user's settings, if they accept this finding."""
+    entry: str = ""
+    """The TOML that would accept this finding. `Settings.accept` fills it in."""
+    history: tuple[Snapshot, ...] = ()
+    """For `diff`: the affected block in each checkpoint."""
 
     @property
     def params(self) -> list[str]:
@@ -144,6 +163,15 @@ class Report:
     timeline: Timeline | None = None
     strict: bool = False
     """Whether anything unchecked makes the report not `ok`."""
+    unmatched: tuple[str, ...] = ()
+    """The entries in the user's settings that accept nothing here."""
+    scope: tuple[str, ...] = ()
+    """Sentences on what was examined, and on what this kind of examination cannot see."""
+
+    @property
+    def is_empty(self) -> bool:
+        """True for a loop in which no step was seen."""
+        return self.timeline == Timeline() and not self.findings
 
     @property
     def complete(self) -> bool:
@@ -155,3 +183,21 @@ class Report:
         """False with any error or warning that is not accepted."""
         alarmed = any(finding.is_alarm for finding in self.findings)
         return not alarmed and (self.complete or not self.strict)
+
+    # The reporters import this module, so it can import them only on use.
+
+    def to_json(self) -> str:
+        """The report as JSON, which `phantomgrad report` reads."""
+        from phantomgrad._report import stored
+
+        return stored.render(self)
+
+    def __str__(self) -> str:
+        from phantomgrad._report import terminal
+
+        return terminal.render(self)
+
+    def _repr_html_(self) -> str:
+        from phantomgrad._report import html
+
+        return html.render_fragment(self)

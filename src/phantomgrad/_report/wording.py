@@ -1,0 +1,106 @@
+"""The phrases that the formats share, so that all of them say the same thing."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from phantomgrad._report.model import SEVERITIES, Affected, Finding, Report, Term, Unchecked
+
+
+def count(number: int, noun: str) -> str:
+    """`1 error`, `2,000 errors`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def number(value: float) -> str:
+    """Three significant digits. Only a true zero reads 0."""
+    return f"{value:.3g}" if value else "0"
+
+
+def percent(share: float) -> str:
+    """A share from 0 to 1. Only a true zero reads 0%."""
+    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
+
+
+def some(items: Sequence[str], limit: int) -> str:
+    """The first few items, and how many more there are."""
+    rest = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(items[:limit]) + rest
+
+
+def region(affected: Affected) -> str:
+    """The affected elements as a Python index, or "" if they span the whole tensor."""
+    if not affected.box or affected.box == tuple((0, size) for size in affected.shape):
+        return ""
+    ranges = (f"{low}" if high == low + 1 else f"{low}:{high}" for low, high in affected.box)
+    return f"[{', '.join(ranges)}]"
+
+
+def parameter(affected: Affected, kind: str) -> str:
+    """A parameter with its affected elements and their share."""
+    whole = "change" if kind == "diff" else "gradient"
+    facts = []
+    if affected.count is not None:
+        facts.append(count(affected.count, "element"))
+    if affected.norm is not None:
+        facts.append(f"norm {number(affected.norm)}")
+    if affected.share is not None:
+        facts.append(f"{percent(affected.share)} of its {whole}")
+    return affected.name + region(affected) + (f" ({', '.join(facts)})" if facts else "")
+
+
+def when(item: Finding | Unchecked) -> str:
+    """The first step and the ranks at which something was seen, or ""."""
+    parts = [] if item.step is None else [f"first at step {item.step}"]
+    if item.ranks:
+        ranks = some([str(rank) for rank in item.ranks], 8)
+        parts.append(f"on rank{'s' if len(item.ranks) > 1 else ''} {ranks}")
+    return ", ".join(parts)
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors, warnings, notes, and then what is accepted."""
+    return sorted(findings, key=lambda f: (f.accepted is not None, SEVERITIES.index(f.severity)))
+
+
+def latest_terms(report: Report) -> list[Term]:
+    """The terms of the last step that has any."""
+    last = max((term.step for term in report.terms if term.step is not None), default=None)
+    return [term for term in report.terms if term.step == last]
+
+
+def is_silent(term: Term) -> bool:
+    """Whether a term pushes weights while it adds nothing to the loss."""
+    return term.value == 0 and term.norm > 0
+
+
+def strongest(term: Term, limit: int) -> str:
+    """The parameters that a term pushes hardest."""
+    pushes = sorted(term.push.items(), key=lambda item: -item[1])
+    return some([f"{name} ({number(norm)})" for name, norm in pushes], limit)
+
+
+def verdict(report: Report) -> str:
+    """The outcome in a few words."""
+    if report.is_empty:
+        return "Nothing was audited"
+    alarms = Counter(finding.severity for finding in report.findings if finding.is_alarm)
+    if alarms:
+        return "Found " + " and ".join(count(alarms[s], s) for s in SEVERITIES if alarms[s])
+    clean = "No open findings" if report.findings else "No findings"
+    if report.complete:
+        return clean
+    return f"{clean} in what was checked" if report.ok else "Incomplete, and the audit is strict"
+
+
+def tally(report: Report) -> list[str]:
+    """The counts that follow the verdict."""
+    accepted = sum(finding.accepted is not None for finding in report.findings)
+    notes = sum(not finding.is_alarm for finding in report.findings) - accepted
+    parts = [count(notes, "note")] if notes else []
+    if accepted:
+        parts.append(f"{accepted:,} accepted")
+    parts.append(f"{len(report.unchecked):,} unchecked")
+    if timeline := report.timeline:
+        watched = count(timeline.watched, "step")
+        parts.append(f"{watched} watched, {len(timeline.audited):,} audited in full")
+    return parts
