@@ -1,0 +1,1 @@
+"""Universal machines: their text formats, plain interpreters, and rules for `Machine`."""
