@@ -1,15 +1,13 @@
 """`phantomgrad lab compilers`."""
 
-import json
 from difflib import get_close_matches
 from pathlib import Path
 
 import click
 
+from phantomgrad._cli.lab_options import check_outputs, file_option, json_option, write_json
 from phantomgrad._errors import InputError
-from phantomgrad._files import check_writable, write_atomically
-
-_FILE = click.Path(path_type=Path)
+from phantomgrad._files import write_atomically
 
 
 @click.command("compilers")
@@ -27,10 +25,10 @@ _FILE = click.Path(path_type=Path)
     metavar="SECONDS",
     help="The time limit for each row.",
 )
-@click.option("--json", "json_file", type=_FILE, help="Write the table as JSON.")
-@click.option("--markdown", "markdown_file", type=_FILE, help="Write the table as Markdown.")
+@json_option
+@file_option("markdown", "Write the table as Markdown.")
 def command(
-    only: tuple[str, ...], timeout: float, json_file: Path | None, markdown_file: Path | None
+    only: tuple[str, ...], timeout: float, json_path: Path | None, markdown_path: Path | None
 ) -> None:
     """Show which compilers cancel the phantom, and what else they break.
 
@@ -50,8 +48,7 @@ def command(
             raise InputError(
                 f"No back end is called {name!r}.{guess} Known: {', '.join(BACKENDS)}."
             )
-    for path in filter(None, (json_file, markdown_file)):
-        check_writable(path)
+    check_outputs(json_path, markdown_path)
 
     progress = Console(stderr=True)
     settings = track(
@@ -67,7 +64,6 @@ def command(
     if not screen.is_terminal:
         screen.width = 200
     screen.print(table.for_terminal(rows))
-    if json_file:
-        write_atomically(json_file, json.dumps(table.as_data(rows), indent=2) + "\n")
-    if markdown_file:
-        write_atomically(markdown_file, table.as_markdown(rows))
+    write_json(json_path, table.as_data(rows))
+    if markdown_path:
+        write_atomically(markdown_path, table.as_markdown(rows))

@@ -40,7 +40,7 @@ def read(text: str, version: str) -> Outcome:
 def evaluate(text: str, operands: Sequence[float], results: int) -> list[float]:
     """The float32 results that the kernel stores, given its operands."""
     registers: dict[str, Any] = {}
-    memory = {4 * index: np.float32(value) for index, value in enumerate(operands)}
+    memory: dict[int, Any] = {4 * index: np.float32(value) for index, value in enumerate(operands)}
 
     def value(word: str) -> Any:
         if re.fullmatch(r"0[fF][0-9a-fA-F]{8}", word):
@@ -61,7 +61,7 @@ def evaluate(text: str, operands: Sequence[float], results: int) -> list[float]:
         if name in ("bra", "call"):
             raise UnavailableError("the kernel's PTX branches, so it cannot be read")
         if name == "st":
-            stored = value(sources[0]) if len(sources) == 1 else None
+            stored: Any = value(sources[0]) if len(sources) == 1 else None
             # A constant can be stored as the integer that has its bits.
             is_bits = isinstance(stored, int)
             memory[address(target)] = np.uint32(stored).view(np.float32) if is_bits else stored

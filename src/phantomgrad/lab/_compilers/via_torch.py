@@ -1,6 +1,6 @@
 """The probes under PyTorch: eager, TorchScript, torch.export, aot_eager and Inductor."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,19 +44,18 @@ def measure(setting: Setting) -> Outcome:
     return Outcome(f"torch {torch.__version__}", outputs, slopes=slopes.tolist())
 
 
-def _compile(setting: Setting, example: tuple[Tensor, ...]) -> Callable[..., tuple[Tensor, ...]]:
+def _compile(setting: Setting, example: tuple[Tensor, ...]) -> Any:
     program = _Program(setting.constant)
     match setting.backend:
         case "eager":
             return program
         case "torchscript":
-            traced: torch.nn.Module = torch.jit.trace(program, example)
-            return traced
+            return torch.jit.trace(program, example)
         case "export":
             return torch.export.export(program, example).run_decompositions().module()
         case "aot_eager":
             return torch.compile(program, backend="aot_eager", fullgraph=True)
-    options: dict[str, str | int | bool] = {
+    options: dict[str, Any] = {
         "cpp.enable_unsafe_math_opt_flag": UNSAFE_MATH in setting.options,
         "emulate_precision_casts": EMULATE_CASTS in setting.options,
     }
