@@ -10,16 +10,17 @@ done: halt
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from phantomgrad._errors import InputError
 from phantomgrad.lab._programs.program import OutOfRoom
-from phantomgrad.lab._programs.source import Token, tokenize
+from phantomgrad.lab._programs.source import Token, is_file, read, tokenize
 
 MAX_INSTRUCTIONS = 10_000
 MAX_COUNTERS = 256
-MAX_BITS = 62
 
+_EXAMPLES = Path(__file__).with_name("examples")
 _TOKEN = re.compile(r"\w+|\S")
 _NAME = re.compile(r"[^\W\d]\w{0,63}")
 _NUMBER = re.compile(r"[0-9]{1,18}")
@@ -50,7 +51,7 @@ class Minsky:
     names: tuple[str, ...]
     instructions: tuple[Instruction, ...]
     start: Config
-    bits: int = MAX_BITS
+    bits: int = 62
 
     def with_inputs(self, values: Mapping[str, int], bits: int) -> "Minsky":
         """This program with other first values, and counters of the given width."""
@@ -123,6 +124,17 @@ class _Line:
 
     def expected(self, wanted: str) -> InputError:
         return self.next.error(f"expected {wanted}, and found {self.next}.")
+
+
+def load(name: str) -> Minsky:
+    """The program in the file `name` or, if there is no such file, the example of that name."""
+    if is_file(name):
+        return parse(read(name), name)
+    examples = {path.stem: path for path in sorted(_EXAMPLES.glob("*.minsky"))}
+    example = examples.get(name.lower().removesuffix(".minsky"))
+    if example is None:
+        raise InputError(f"{name!r} is neither a file nor an example ({', '.join(examples)}).")
+    return parse(read(example), name)
 
 
 def parse(text: str, origin: str = "the program") -> Minsky:

@@ -1,9 +1,11 @@
 """Program text as tokens that know their line and column."""
 
+import os
 import re
 from dataclasses import dataclass
 
 from phantomgrad._errors import InputError
+from phantomgrad._files import StrPath, read_text
 
 MAX_BYTES = 1 << 20
 """The largest program that is read."""
@@ -40,6 +42,15 @@ class Token:
             f"    {shown}\n"
             f"    {'^':>{self.column - start}}"
         )
+
+
+def is_file(argument: str) -> bool:
+    """Whether `argument` names a file or a pipe. It may be a program too long to be a name."""
+    return os.path.exists(argument) and not os.path.isdir(argument)  # noqa: PTH110, PTH112
+
+
+def read(path: StrPath) -> str:
+    return read_text(path, limit=MAX_BYTES)
 
 
 def tokenize(text: str, origin: str, token: re.Pattern[str]) -> list[list[Token]]:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from phantomgrad._errors import InputError
 from phantomgrad.lab._programs.program import OutOfRoom
-from phantomgrad.lab._programs.source import Token, tokenize
+from phantomgrad.lab._programs.source import Token, is_file, read, tokenize
 
 MAX_STATES = 25
 MAX_SYMBOLS = 10
-MAX_TAPE = 65_536
 
 _TOKEN = re.compile(r"\S")
+_PATH = re.compile(r"^[^#]*[./\\]")
 _UNDEFINED = "---"
 
 
@@ -70,6 +70,13 @@ class Turing:
         return "Z" if self.halted(config) else string.ascii_uppercase[config.state]
 
 
+def load(argument: str) -> Turing:
+    """The machine in the file `argument`, or the one that `argument` spells out."""
+    if is_file(argument) or _PATH.search(argument):
+        return parse(read(argument), argument)
+    return parse(argument)
+
+
 def parse(text: str, origin: str = "the machine") -> Turing:
     """Read a machine. An error names its line and column in `origin`."""
     rows = _rows(tokenize(text, origin, _TOKEN))
@@ -105,9 +112,7 @@ def _state(row: list[Token], symbols: int, states: int) -> tuple[Action, ...]:
     actions = tuple(_action(padded[3 * i : 3 * i + 3], symbols, states) for i in range(symbols))
     if len(row) > 3 * symbols:
         extra = row[3 * symbols]
-        raise extra.error(
-            f"expected '_' after {symbols} actions, as in state A, and found {extra}."
-        )
+        raise extra.error(f"expected '_' after {symbols} actions, and found {extra}.")
     return actions
 
 
