@@ -63,10 +63,31 @@ def write_json(path: Path | None, results: Mapping[str, Any]) -> None:
         _files.write_atomically(path, json.dumps(results, indent=2) + "\n")
 
 
-def audit_step(loss_fn: "Callable[[], Tensor]", model: "nn.Module") -> dict[str, Any]:
+def audit_step(
+    loss_fn: "Callable[[], Tensor]", model: "nn.Module | Mapping[str, Tensor]"
+) -> dict[str, Any]:
     """Audit one step and print the report. Returns the report's JSON form."""
     from phantomgrad import audit
 
     report = audit(loss_fn, model)
     terminal.print_report(report, None)
     return stored.to_dict(report)
+
+
+def audit_pair(
+    phantom_loss: "Callable[[], Tensor]",
+    baseline_loss: "Callable[[], Tensor]",
+    model: "nn.Module",
+    baseline_model: "nn.Module | None" = None,
+) -> dict[str, Any]:
+    """Audit a step without the phantom term and one with it. Returns both reports by JSON key."""
+    click.secho("\nThe audit of a step without the auxiliary loss:\n", bold=True)
+    baseline = audit_step(baseline_loss, model if baseline_model is None else baseline_model)
+    click.secho("\nThe audit of a step with it:\n", bold=True)
+    return {"audit": audit_step(phantom_loss, model), "baseline_audit": baseline}
+
+
+def require_no_wrong_cell(cell_errors: int) -> None:
+    """End with exit status 1 if the machine and the plain implementation disagreed."""
+    if cell_errors:
+        raise click.ClickException(f"The experiment failed: {cell_errors:,} cells were wrong.")

@@ -120,8 +120,13 @@ class Training:
         """Train, and yield each transition, until `steps` reaches `max_steps`."""
         number, phase, last = 0, self.machine.phase, self.steps
         while max_steps is None or self.steps < max_steps:
-            task_loss, aux_loss = self._step()
-            before, phase = phase, self.machine.phase
+            try:
+                task_loss, aux_loss = self._step()
+                before, phase = phase, self.machine.phase
+            except InputError as error:
+                # The machine's own advice is about arguments that only this class passes.
+                cause = str(error).partition(". ")[0].removesuffix(".")
+                raise InputError(f"{cause} (step {self.steps:,}). Try another --lr.") from error
             if self._direct or phase != before:
                 number, last = number + 1, self.steps
                 yield Transition(number, self.machine.state, self.steps, task_loss, aux_loss)

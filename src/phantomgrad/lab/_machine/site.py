@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -36,15 +37,19 @@ class Site:
 
     def weights(self) -> Tensor:
         """The elements themselves, in the autograd graph."""
-        return self.parameter.reshape(-1).index_select(0, self.indices.to(self.parameter.device))
+        return torch.atleast_1d(self.parameter)[self._coordinates]
 
     def read(self, tensor: Tensor) -> Tensor:
         """The site's part of a tensor of the parameter's shape, in float64 on the CPU."""
-        return tensor.detach().to_dense().take(self.indices.to(tensor.device)).cpu().double()
+        return torch.atleast_1d(tensor.detach().to_dense())[self._coordinates].cpu().double()
 
     def write(self, values: Tensor) -> None:
         with torch.no_grad():
-            self.parameter.put_(self.indices.to(self.parameter.device), values.to(self.parameter))
+            torch.atleast_1d(self.parameter)[self._coordinates] = values.to(self.parameter)
+
+    @cached_property
+    def _coordinates(self) -> tuple[Tensor, ...]:
+        return torch.unravel_index(self.indices, self.parameter.shape or (1,))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The published experiment: Life inside a CNN that learns MNIST."""

@@ -1,0 +1,52 @@
+"""The experiment's figure: both loss curves, the auxiliary loss, and the board."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from phantomgrad._errors import InputError
+from phantomgrad.lab._mnist.experiment import PhantomRun, Run
+
+_FORMATS = ("png", "svg", "pdf")
+_PHANTOM, _BASELINE = "#d1495b", "#00798c"
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix.lower().removeprefix(".")
+    if suffix and suffix not in _FORMATS:
+        raise InputError(f"Cannot write {path}: a figure is one of {', '.join(_FORMATS)}.")
+    return suffix or "png"
+
+
+def draw(phantom: PhantomRun, baseline: Run, accuracies: tuple[float, float], kind: str) -> bytes:
+    figure = Figure(figsize=(13, 3.8), layout="constrained")
+    task, auxiliary, board = figure.subplots(1, 3, width_ratios=(5, 4, 4))
+    steps = np.arange(1, len(phantom.task_losses) + 1)
+
+    _curve(task, phantom.task_losses, f"with Life: {accuracies[0]:.2f}%", _PHANTOM, "-")
+    _curve(task, baseline.task_losses, f"baseline: {accuracies[1]:.2f}%", _BASELINE, "--")
+    task.set(title="Task loss", xlabel="step", yscale="log")
+    task.legend(title="test accuracy", frameon=False)
+
+    auxiliary.plot(steps, phantom.aux_losses, color=_PHANTOM, linewidth=2)
+    largest = max(map(abs, phantom.aux_losses))
+    auxiliary.set(title=f"Auxiliary loss (largest: {largest:.6f})", xlabel="step")
+
+    image = board.imshow(phantom.cells.detach().numpy(), cmap="Greys", vmin=0, vmax=1)
+    board.set(title=f"{phantom.cells.numel():,} weights of dense, generation {len(steps):,}")
+    figure.colorbar(image, label="weight")
+
+    data = io.BytesIO()
+    figure.savefig(data, format=kind, dpi=110)
+    return data.getvalue()
+
+
+def _curve(axes: Axes, losses: list[float], label: str, colour: str, style: str) -> None:
+    """Every step faintly, and a moving mean on top."""
+    steps, window = np.arange(1, len(losses) + 1), max(len(losses) // 50, 1)
+    mean = np.convolve(losses, np.full(window, 1 / window), mode="valid")
+    axes.plot(steps, losses, color=colour, alpha=0.15, linewidth=0.6)
+    axes.plot(steps[window // 2 :][: len(mean)], mean, style, color=colour, label=label)
