@@ -44,11 +44,23 @@ def is_user_file(filename: str) -> bool:
     return not (torch and torch.origin and path.is_relative_to(Path(torch.origin).parent))
 
 
+def _position(site: Site) -> tuple[int | None, int | None, int | None, int | None]:
+    positions = itertools.islice(site[0].co_positions(), max(site[1], 0) // 2, None)
+    return next(positions, (None, None, None, None))
+
+
+def span_of(site: Site) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """The line and column at which a site's expression starts, and those at which it ends."""
+    line, end_line, column, end_column = _position(site)
+    if line is None or end_line is None or column is None or end_column is None:
+        return None
+    return (line, column), (end_line, end_column)
+
+
 def frame_of(site: Site) -> Frame:
     """The source span that a site was running."""
-    code, offset, module = site
-    spans = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
-    line, end_line, column, end_column = next(spans, (None, None, None, None))
+    code, _, module = site
+    line, end_line, column, end_column = _position(site)
     return Frame(
         file=code.co_filename,
         line=line or code.co_firstlineno,

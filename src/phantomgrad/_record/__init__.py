@@ -1,0 +1,1 @@
+"""Watches a forward and a backward pass, and writes them down as a tape."""

@@ -1,0 +1,123 @@
+"""Link numbers that leave torch, by `.item()`, `.tolist()` or NumPy, to those that come back."""
+
+import math
+import sys
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import Trace, user_sites
+from phantomgrad._record import flow
+from phantomgrad._record.ledger import Ledger
+from phantomgrad._tape import synthetic
+from phantomgrad._tape.model import Value, call_of
+from phantomgrad._tape.numerics import is_continuous
+
+_REMEMBERED = 256  # escapes; an older one is found only by its exact number
+_TELLING_DIGITS = 10  # a number this long does not recur by chance
+_COMPUTED_DIGITS = 5  # a shorter one is more likely a literal or a setting than a result
+
+
+@dataclass(frozen=True, eq=False)
+class Escape:
+    """A live value that was handed to Python."""
+
+    value: Value
+    number: float | None
+    trace: Trace
+    sites: Trace
+
+
+class Escapes:
+    """The values that have left torch so far."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._recent: deque[Escape] = deque(maxlen=_REMEMBERED)
+        self._by_number: dict[float, Escape] = {}
+        self.count = 0
+
+    def leave(self, value: Value) -> None:
+        data, trace = self._ledger.memory.hold(value).data, self._ledger.trace
+        number = data.item() if data.numel() == 1 and data.is_floating_point() else None
+        escape = Escape(value, number, trace, user_sites(trace))
+        self._recent.append(escape)
+        if number is not None and _digits(number) >= _TELLING_DIGITS:
+            self._by_number[number] = escape
+        self.count += 1
+
+    def scalar(self, number: float) -> Value | None:
+        """The live value behind a Python number that is passed to an operator, if any."""
+        same = self._by_number.get(number)
+        computed = _digits(number) >= _COMPUTED_DIGITS
+        if same is None:
+            candidates = [e for e in self._recent if computed or e.number == number]
+            feeding = self._feeding(candidates)
+            same = next((escape for escape in feeding if escape.number == number), None)
+            if same is None:
+                data = torch.tensor(number, dtype=torch.float64, device="cpu")
+                return self._derive(data, feeding) if feeding else None
+        data = torch.tensor(number, dtype=torch.float64, device="cpu")
+        return self._assemble(data, [(None, same)])
+
+    def tensor(self, entered: Tensor) -> Value | None:
+        """The live value behind a tensor that was just made from Python or NumPy data, if any."""
+        if not is_continuous(entered) or not entered.numel():
+            return None
+        data = entered.detach()
+        feeding = self._feeding(list(self._recent))
+        for escape in reversed(self._recent):
+            left = escape.value.data
+            if left.numel() == data.numel() and (escape in feeding or _is_telling(left)):
+                if torch.equal(left.to(data).flatten(), data.flatten()):
+                    return self._assemble(data, [(None, escape)])
+        if parts := self._elements(data, feeding):
+            return self._assemble(data, parts)
+        whole_numbers = data.is_floating_point() and bool((data == data.round()).all())
+        return self._derive(data, feeding) if feeding and not whole_numbers else None
+
+    def _feeding(self, escapes: list[Escape]) -> list[Escape]:
+        frame = sys._getframe()
+        places = {sites: flow.reaches(sites, frame) for sites in {e.sites for e in escapes}}
+        return [escape for escape in escapes if places[escape.sites]]
+
+    def _elements(
+        self, data: Tensor, feeding: list[Escape]
+    ) -> list[tuple[list[int] | None, Escape]]:
+        """Match single numbers, in the order in which they left where several are equal."""
+        if data.numel() > 16 * _REMEMBERED or data.is_complex():
+            return []
+        waiting = [escape for escape in feeding if escape.number is not None]
+        parts: list[tuple[list[int] | None, Escape]] = []
+        for place, number in enumerate(data.flatten().tolist()):
+            escape = next((e for e in waiting if e.number == number), None)
+            if escape is not None:
+                waiting.remove(escape)
+            if escape := escape or self._by_number.get(number):
+                parts.append(([place], escape))
+        return parts
+
+    def _assemble(self, data: Tensor, parts: list[tuple[list[int] | None, Escape]]) -> Value:
+        entered = self._ledger.memory.hold(Value(data))
+        places, escapes = zip(*parts, strict=True)
+        call = call_of(synthetic.assemble, entered, places, *(e.value for e in escapes))
+        return self._ledger.add(call, data, False, escapes[0].trace)
+
+    def _derive(self, data: Tensor, feeding: list[Escape]) -> Value:
+        entered = self._ledger.memory.hold(Value(data))
+        call = call_of(synthetic.unknown, entered, *(escape.value for escape in feeding))
+        return self._ledger.add(call, data, False, feeding[-1].trace)
+
+
+def _digits(number: float) -> int:
+    if not math.isfinite(number):
+        return 0
+    return len(f"{abs(number):.15e}".partition("e")[0].replace(".", "").rstrip("0"))
+
+
+def _is_telling(data: Tensor) -> bool:
+    """Whether an equal tensor could hardly arise by chance."""
+    sample = data.flatten()[:64].real.tolist()
+    return sum(_digits(number) - 1 for number in set(sample)) >= 2 * _TELLING_DIGITS

@@ -1,0 +1,134 @@
+"""Bracket the forward of each `torch.autograd.Function`."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from phantomgrad._frames import Trace
+from phantomgrad._record.ledger import Boundary, Ledger
+from phantomgrad._record.undo import generators_for
+from phantomgrad._tape import synthetic
+from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
+from phantomgrad._tape.numerics import is_continuous
+from phantomgrad._torch import graph
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A custom function whose forward is running."""
+
+    function: type
+    again: Call
+    sources: tuple[Value, ...]
+    start: int
+    trace: Trace
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.function is torch.utils.checkpoint.CheckpointFunction
+
+
+def autocast_settings() -> dict[str, torch.dtype]:
+    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+    return {device: torch.get_autocast_dtype(device) for device in enabled}
+
+
+def enter(
+    ledger: Ledger,
+    function: type,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    casts: dict[str, torch.dtype],
+) -> Opening:
+    """Read the function's inputs, before its forward runs."""
+    tensors = tensors_in((args, kwargs))
+    values = [ledger.memory.hold(ledger.read(tensor)) for tensor in tensors]
+    for tensor, value in zip(tensors, values, strict=True):
+        if value.tracked and value.leaf is None:
+            ledger.watch(tensor, value)
+    supply = iter(values)
+    slots, keywords = substitute((args, kwargs), Tensor, lambda _: next(supply))
+    generators = generators_for(tensor.device for tensor in tensors)
+    again = Call(
+        _as_called(function, casts),
+        slots,
+        keywords,
+        tuple(values),
+        scratch=tuple(range(len(values))),
+        random=tuple((generator, generator.get_state()) for generator in generators),
+    )
+    sources = tuple(slot for slot in (*slots, *keywords.values()) if isinstance(slot, Value))
+    return Opening(function, again, sources, len(ledger.entries), ledger.trace)
+
+
+def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: bool) -> None:
+    """Add the entry that ends the function.
+
+    `seen`: no live number left torch inside. `local`: it did not talk to other processes.
+    """
+    outputs = tensors_in(result)
+    inner = [ledger.current(output) for output in outputs]
+    node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
+    if node is not None and getattr(node, "_forward_cls", None) is not opening.function:
+        node = None
+    lost = any(
+        o.grad_fn is node and is_continuous(o) and not v.live
+        for o, v in zip(outputs, inner, strict=True)
+    )
+    opaque = not local or (not opening.is_checkpoint and (lost or not seen))
+    inputs = opening.again.inputs
+    if node is None and not (opaque and local and any(value.live for value in inputs)):
+        return
+    results = [
+        Value(output.detach(), is_continuous(output), node is not None and output.grad_fn is node)
+        for output in outputs
+    ]
+    again = opening.again if local and not opening.is_checkpoint else None
+    if not opaque:
+        call = call_of(synthetic.identity, *map(ledger.memory.hold, inner))
+    else:
+        call = again or call_of(
+            _unknown_results, [Value(o.detach().clone()) for o in outputs], *inputs
+        )
+    custom = Custom(
+        opening.function.__name__,
+        tuple(source if source.tracked else None for source in opening.sources),
+        None if opaque else opening.start,
+        again,
+        opening.is_checkpoint,
+    )
+    entry = ledger.append(call, results, opening.trace, custom if node else None)
+    for output, value in zip(outputs, results, strict=True):
+        ledger.memory.hold(value)
+        if value.live:
+            if not ledger.memory.block(output).writes:
+                ledger.memory.write(output, value, opening.trace)
+            ledger.memory.bind(output, value)
+    if node is not None:
+        slots = [o.output_nr if v.tracked else None for o, v in zip(outputs, results, strict=True)]
+        ledger.boundaries.append(Boundary(node, entry, slots))
+
+
+def _unknown_results(results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
+    sources = [tensor for tensor in inputs if is_continuous(tensor)]
+    return [synthetic.unknown(r, *sources) if is_continuous(r) else r for r in results]
+
+
+def _as_called(function: type, casts: dict[str, torch.dtype]) -> Callable[..., Any]:
+    """The function's `apply`, under the autocast settings that it was called with."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in casts.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            return graph.apply_function(function, args, kwargs)
+
+    apply.__name__ = function.__name__
+    return apply

@@ -1,0 +1,282 @@
+"""The tape as it is being written, and how the user's tensors and graph map onto it."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from phantomgrad._frames import Trace
+from phantomgrad._record.memory import Binding, Block, Memory
+from phantomgrad._tape import operators, synthetic
+from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Value, call_of
+from phantomgrad._tape.numerics import is_continuous, same
+from phantomgrad._tape.synthetic import Geometry
+from phantomgrad._torch import dispatch, graph
+
+
+@dataclass(frozen=True, eq=False)
+class Boundary:
+    """A custom node of the real graph, and the entry that stands for it."""
+
+    node: Node
+    entry: Entry
+    slots: Sequence[int | None]
+    """For each of the entry's results, which of the node's outputs it is."""
+
+
+@dataclass(frozen=True, eq=False)
+class Watch:
+    """Memory that code outside the dispatcher can reach, and a copy of what it held."""
+
+    alias: Tensor
+    value: Value
+    trace: Trace
+    sharing: Sequence[Value]
+    """The values that were in that memory."""
+
+    @property
+    def changed(self) -> bool:
+        return not same(self.alias, self.value.data)
+
+
+class Ledger:
+    """Reads tensors as values, and notes where the real graph parts from their data."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.memory = Memory(self.add)
+        self.trace: Trace = ()
+        """The stack of the event that is being recorded."""
+        self.depth = 0
+        """How many custom functions are running their forward."""
+        self.dead_checkpoint: Trace | None = None
+        self.leaves: dict[int, Value] = {}
+        self.owners: dict[tuple[Node, int], Value] = {}
+        """The value that autograd takes each output of each node for."""
+        self.boundaries: list[Boundary] = []
+        self.foreign: dict[Value, tuple[Trace, Sequence[Tensor]]] = {}
+        self.hazards: list[Hazard] = []
+        self.watched: dict[Block, list[Watch]] = defaultdict(list)
+        self._exposed: dict[Block, Watch] = {}
+        # FSDP frees a parameter's storage under it once the layer has run.
+        self._sharded = (
+            "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+        )
+
+    def append(
+        self, call: Call, results: Sequence[Value], trace: Trace, custom: Custom | None = None
+    ) -> Entry:
+        entry = Entry(len(self.entries), call, tuple(results), trace, custom, self.dead_checkpoint)
+        for result in results:
+            result.maker = entry.index
+        self.entries.append(entry)
+        return entry
+
+    def add(self, call: Call, data: Tensor, tracked: bool, trace: Trace = ()) -> Value:
+        """Append an entry with one live result, and return that."""
+        value = Value(data, live=True, tracked=tracked)
+        self.append(call, [value], trace or self.trace)
+        return value
+
+    def constant(self, tensor: Tensor) -> Value:
+        if self._sharded and isinstance(tensor, torch.nn.Parameter):
+            self.memory.block(tensor).volatile = True
+        return Value(tensor.detach())
+
+    def may_be_live(self, tensor: Tensor) -> bool:
+        if tensor.requires_grad or self.memory.binding(tensor):
+            return True
+        block = self.memory.find(tensor)
+        return block is not None and bool(block.writes)
+
+    def read(self, tensor: Tensor) -> Value:
+        """The value in a tensor now."""
+        if not is_continuous(tensor):
+            return self.constant(tensor)
+        if self._exposed:
+            self._notice_outside_write(tensor)
+        binding = self.memory.binding(tensor)
+        if binding is None or not self.memory.is_current(tensor, binding):
+            binding = self._rebind(tensor, binding)
+            if binding is None:
+                return self.constant(tensor)
+        if binding.value.leaf is not tensor:
+            self._square(tensor, binding)
+        return binding.value
+
+    def owner(self, node: Node | None, slot: int) -> Value | None:
+        """The value that a gradient sent along an edge of the real graph is meant for."""
+        if (leaf := graph.leaf_of(node)) is not None:
+            return self.leaves.get(id(leaf))
+        return None if node is None else self.owners.get((node, slot))
+
+    def current(self, tensor: Tensor) -> Value:
+        """The value in a tensor now, whatever autograd takes it for."""
+        binding = self.memory.binding(tensor)
+        if binding is not None and self.memory.is_current(tensor, binding):
+            return binding.value
+        return self.memory.contents(tensor, binding)[0] or self.constant(tensor)
+
+    def watch(self, tensor: Tensor, value: Value) -> Watch | None:
+        """Copy a value whose memory is about to be within reach of code that is not seen."""
+        block = self.memory.block(tensor)
+        if block.storage is None or block.volatile:
+            return None
+        self.memory.hold(value)
+        watch = Watch(tensor.detach(), value, self.trace, self.memory.release(block))
+        self.watched[block].append(watch)
+        return watch
+
+    def expose(self, tensor: Tensor, value: Value) -> None:
+        """Watch memory that NumPy can now write, also during the rest of the forward pass."""
+        if (watch := self.watch(tensor, value)) is not None:
+            self._exposed[self.memory.block(tensor)] = watch
+
+    def forget_watch(self, block: Block) -> list[Value]:
+        """Stop watching memory that is about to be written in plain sight. Returns what it held."""
+        self._exposed.pop(block, None)
+        watches = self.watched.pop(block, [])
+        self.hazards += [Hazard("overwritten", w.trace, w.sharing) for w in watches if w.changed]
+        return [value for watch in watches for value in watch.sharing]
+
+    def swapped_leaves(self) -> list[Hazard]:
+        """Parameters whose `.data` was set after forward had used them."""
+        hazards = []
+        for value in self.leaves.values():
+            binding = None if value.leaf is None else self.memory.binding(value.leaf)
+            if (
+                binding
+                and value.leaf is not None
+                and self.memory.find(value.leaf) is not binding.block
+            ):
+                uses = (entry.trace for entry in self.entries if value in entry.call.inputs)
+                hazards.append(Hazard("overwritten", binding.touched or next(uses, ()), [value]))
+        return hazards
+
+    def _notice_outside_write(self, tensor: Tensor) -> None:
+        block = self.memory.find(tensor)
+        if block is not None and (watch := self._exposed.get(block)) and watch.changed:
+            self.forget_watch(block)
+            now = watch.alias.clone()
+            call = call_of(synthetic.unknown, Value(now), watch.value)
+            self.memory.write(watch.alias, self.add(call, now, False, watch.trace), watch.trace)
+
+    def _rebind(self, tensor: Tensor, old: Binding | None) -> Binding | None:
+        """Work out the value of a tensor that is new, or whose memory has changed."""
+        node = tensor.grad_fn
+        if tensor.requires_grad and node is None and self._is_source(tensor, old):
+            return self._bind_leaf(tensor)
+        if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+            return None  # frozen weights are data, also an average that follows trained ones
+        value, writes = self.memory.contents(tensor, old)
+        if value is None and node is None:
+            self.memory.unbind(tensor)
+            return None
+        binding = self.memory.bind(tensor, value or self.memory.hold(self.constant(tensor)))
+        moved = old is not None and old.block is not binding.block
+        binding.touched = old.touched if old and (moved or not writes) else ()
+        if writes and not moved:
+            binding.touched = writes[-1].trace
+            # A view gets a new node after any write, also one that autograd knows nothing of.
+            if old and node and not any(write.value.tracked for write in writes):
+                self.owners.setdefault((node, tensor.output_nr), old.value)
+        return binding
+
+    def _is_source(self, tensor: Tensor, old: Binding | None) -> bool:
+        """Whether a leaf stands for itself, rather than for a result that was cut loose."""
+        if old is not None:
+            return old.value.leaf is tensor
+        block = self.memory.find(tensor)
+        if block is None or not block.writes or block.writes[0].value.leaf is not None:
+            return True
+        return isinstance(tensor, torch.nn.Parameter) and not block.writes[0].value.tracked
+
+    def _bind_leaf(self, tensor: Tensor) -> Binding:
+        # A leaf that was written starts afresh: its gradient is taken at its new contents.
+        value = self.constant(tensor)
+        value.live, value.tracked, value.leaf = True, True, tensor
+        self.leaves[id(tensor)] = self.memory.hold(value)
+        if not self.memory.block(tensor).writes:
+            self.memory.write(tensor, value, self.trace)
+        return self.memory.bind(tensor, value)
+
+    def _square(self, tensor: Tensor, binding: Binding) -> None:
+        """Make the bound value say where autograd will really send this tensor's gradient."""
+        value, node = binding.value, tensor.grad_fn
+        building = torch.is_grad_enabled() and not self.depth
+        if node is None:
+            if value.tracked and building:
+                cut = call_of(synthetic.identity, value)
+                binding.value = self.add(cut, tensor.detach(), False, binding.touched)
+            return
+        if node is binding.node:
+            return
+        owner = self.owners.get((node, tensor.output_nr))
+        if owner is None:
+            if not value.tracked and (not value.live or graph.is_custom(node)):
+                binding.value = self._adopt(tensor, node, value)
+            self.owners[node, tensor.output_nr] = binding.value
+        elif self._is_alias(value, owner):
+            binding.value = owner
+        elif not building:
+            return
+        elif owner.tracked:
+            call = call_of(synthetic.bypass, value, owner)
+            binding.value = self.add(call, tensor.detach(), True, binding.touched)
+        binding.node = node
+
+    def _is_alias(self, value: Value, owner: Value) -> bool:
+        """Whether `value` is `owner` in all but name, as a saved tensor is once unpacked."""
+        while value is not owner and value.maker >= 0:
+            call = self.entries[value.maker].call
+            if call.name not in operators.DETACHING and call.op is not synthetic.identity:
+                break
+            if len(call.inputs) > 1:
+                break
+            value = call.inputs[0]
+        return value is owner or (
+            value.data.shape == owner.data.shape
+            and dispatch.storage_key(value.data) is not None
+            and dispatch.storage_key(value.data) == dispatch.storage_key(owner.data)
+            and Geometry.of(value.data) == Geometry.of(owner.data)
+            and value.maker <= owner.maker
+        )
+
+    def _adopt(self, tensor: Tensor, node: Node, value: Value) -> Value:
+        """Account for a node whose making was not seen: a C++ function's, or an older graph's."""
+        maker = self.entries[value.maker].call if value.maker >= 0 else None
+        if maker and dispatch.is_operator(maker.op) and not dispatch.is_builtin(maker.op):
+            # An extension's operator: calling it again brings its own backward along.
+            value.tracked = any(source.tracked for source in maker.inputs)
+            return value
+        for parent, _ in node.next_functions:
+            if (leaf := graph.leaf_of(parent)) is not None and graph.is_custom(node):
+                self.read(leaf)
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if (
+            value.live
+            and all(self.owner(*edge) for edge in edges)
+            and graph.output_count(node) == 1
+        ):
+            sources = tuple(self.owner(*edge) for edge in node.next_functions)
+            start = 1 + max((source.maker for source in sources if source), default=-1)
+            while start < value.maker and self.entries[start].results[0].tracked:
+                start += 1
+            result = self.memory.hold(Value(tensor.detach(), live=True, tracked=True))
+            custom = Custom(node.name(), sources, start, again=None)
+            entry = self.append(
+                call_of(synthetic.identity, value),
+                [result],
+                self.entries[value.maker].trace,
+                custom,
+            )
+            self.boundaries.append(Boundary(node, entry, [0]))
+            return result
+        result = self.memory.hold(Value(tensor.detach(), live=True, tracked=True))
+        leaves = [leaf for part in graph.walk([node]) if (leaf := graph.leaf_of(part)) is not None]
+        self.foreign[result] = (self.trace, leaves)
+        return result

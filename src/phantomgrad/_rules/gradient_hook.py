@@ -1,0 +1,68 @@
+"""A hook changes a gradient.
+
+## What it detects
+
+A hook on a tensor, a parameter, a module or a graph node that returns another gradient than it
+was given, or edits it in place. Hooks that only look are no finding.
+
+## Why it matters
+
+Everything upstream of the hook is trained on something other than the loss, and nothing in the
+loss's own code says so. Gradient reversal and masking do this on purpose: accept those with a
+reason.
+
+## Example
+
+```python
+def loss_fn():
+    out = model(x)
+    out.register_hook(lambda grad: -grad)
+    return F.mse_loss(out, y)
+```
+
+## Fix
+
+Say it in the loss, where the log will show it.
+
+```python
+def loss_fn():
+    return -F.mse_loss(model(x), y)
+```
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from phantomgrad._frames import locate
+from phantomgrad._report.model import Finding
+from phantomgrad._report.wording import number
+from phantomgrad._rules import _likeness
+from phantomgrad._rules._step import Step, line_of
+from phantomgrad._tape.model import Tap
+from phantomgrad._tape.numerics import finite, norm
+
+
+def check(step: Step) -> Iterator[Finding]:
+    causes: dict[object, list[Tap]] = defaultdict(list)
+    for tap in (*step.backward.taps, *step.backward.late_taps):
+        causes[line_of(tap.trace)].append(tap)
+    for taps in causes.values():
+        gaps = [(t.value, (finite(t.before) - finite(t.after)).to(t.before.dtype)) for t in taps]
+        if not (effect := step.effect(gaps)):
+            continue
+        first = taps[0]
+        proof, evidence = step.proof(effect)
+        likeness = _likeness.of_edit(first.before, first.after)
+        yield Finding(
+            rule="gradient-hook",
+            severity="warning",
+            message="this hook changes the gradient on its way to the weights",
+            location=locate(first.trace),
+            label=f"norm {number(norm(first.before))} goes in, {number(norm(first.after))} comes out",
+            why="backward goes on with what the hook returns, and the loss knows nothing of it",
+            proof=proof,
+            help="put the change into the loss, or have the hook return None and edit nothing",
+            looks_like="gradient masking" if likeness == _likeness.STRAIGHT_THROUGH else likeness,
+            affected=step.affected(effect),
+            evidence=evidence,
+        )

@@ -1,0 +1,177 @@
+"""Backward used other values than forward did.
+
+## What it detects
+
+A gradient that differs from the one computed on the recorded forward pass: a checkpoint that
+draws a new dropout mask or reads changed state, saved tensors that were compressed, or memory
+overwritten through `.data` or NumPy, where no version counter notices. Also a reentrant
+checkpoint whose backward never runs, because none of its inputs requires grad.
+
+## Why it matters
+
+The update belongs to some other sample, or to no function at all, while the loss looks normal.
+
+## Example
+
+```python
+def loss_fn():
+    hidden = checkpoint(F.dropout, model(x), use_reentrant=False, preserve_rng_state=False)
+    return F.mse_loss(hidden, y)
+```
+
+## Fix
+
+Make the second run repeat the first, and leave saved tensors alone until backward is over.
+
+```python
+def loss_fn():
+    hidden = checkpoint(F.dropout, model(x), use_reentrant=False)
+    return F.mse_loss(hidden, y)
+```
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import Trace, locate
+from phantomgrad._report.model import Finding, Location, Unchecked
+from phantomgrad._report.wording import some
+from phantomgrad._rules._step import Effect, Step, line_of
+from phantomgrad._tape.model import Hazard, Value
+from phantomgrad._tape.numerics import dense, epsilon, finite, norm, tolerance
+from phantomgrad._tape.sweep import Sweep
+
+_TEXTS = {
+    "recomputed": (
+        "what backward recomputed or unpacked here is not what forward used",
+        "the tensors that backward needs are rebuilt later, and came out differently",
+        "keep preserve_rng_state=True, and let the function read nothing that changes meanwhile",
+    ),
+    "overwritten": (
+        "this overwrites a tensor that backward still needs",
+        "the write goes round the version counter, so backward reads the new numbers unwarned",
+        "write to a copy",
+    ),
+    "upstream": (
+        "this function's backward edits the gradient that it is given",
+        "other branches of the graph share that tensor, and get the edited numbers",
+        "clone the incoming gradient before changing it",
+    ),
+}
+
+
+def never_run(step: Step, location: Location, effect: Effect) -> Finding:
+    proof, evidence = step.proof(effect)
+    return Finding(
+        rule="recompute",
+        severity="error",
+        message="backward never runs this checkpoint, so the weights inside get no gradient",
+        location=location,
+        label="none of its inputs requires grad",
+        why="a reentrant checkpoint joins the graph only through its inputs",
+        proof=proof,
+        help="pass use_reentrant=False",
+        affected=step.affected(effect),
+        evidence=evidence,
+    )
+
+
+def differs(step: Step, location: Location, effect: Effect, kind: str = "recomputed") -> Finding:
+    message, why, remedy = _TEXTS[kind]
+    proof, evidence = step.proof(effect)
+    return Finding(
+        rule="recompute",
+        severity="error",
+        message=message,
+        location=location,
+        why=why,
+        proof=proof,
+        help=remedy,
+        affected=step.affected(effect),
+        evidence=evidence,
+    )
+
+
+def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
+    """Compare the real gradient with the finished sweep's, and find what came between."""
+    residual = _residual(step, done)
+    hazards = [*step.tape.hazards, *step.backward.hazards]
+    causes: dict[object, list[Hazard]] = {}
+    for hazard in hazards if residual else ():
+        causes.setdefault((hazard.kind, line_of(_origin(hazard))), []).append(hazard)
+    reach = [(group[0], _reach(step, group)) for group in causes.values()]
+    while residual and reach:
+        # The cause that accounts for most of what is wrong, and for least of what is right.
+        hazard, names = max(
+            reach,
+            key=lambda pair: (
+                len(pair[1] & residual.keys()) / len(pair[1] | residual.keys()),
+                pair[0].kind != "recomputed",
+            ),
+        )
+        if not (effect := {name: residual.pop(name) for name in sorted(names & residual.keys())}):
+            break
+        yield differs(step, locate(_origin(hazard)), effect, hazard.kind)
+    if residual:
+        yield Unchecked(
+            reason=f"the gradient of {some(list(residual), 3)} differs from the replay's, "
+            "for a reason that was not seen (such as a hook written in C++)"
+        )
+
+
+def _residual(step: Step, done: Sweep) -> Effect:
+    """The replayed gradient less the real one, where that is more than rounding error."""
+    expected = step.by_name(done.gradients)
+    for name, part in step.effect(done.surprises).items():
+        expected[name] = finite(expected[name]) - part if name in expected else -part
+    unseen = {
+        id(leaf) for value in done.gradients for leaf in step.tape.foreign.get(value, ((), ()))[1]
+    }
+    skipped = {step.names.get(key) for key in unseen}
+    for entry, _ in done.failures:
+        skipped |= step.upstream_names(entry.call.inputs)
+    unequal = {
+        name: (expected.get(name), real)
+        for name, real in step.gradient.items()
+        if name not in skipped and not _equal(expected.get(name), real)
+    }
+    if not unequal:
+        return {}
+    allowed = tolerance(epsilon(entry.results[0].data for entry in step.entries))
+    squares = sum(norm(finite(grad)) ** 2 for grad in step.gradient.values())
+    typical = math.sqrt(squares / sum(grad.numel() for grad in step.gradient.values()))
+    residual = {}
+    for name, (mine, real) in unequal.items():
+        real = finite(real)
+        gap = -real if mine is None else finite(mine) - real
+        # A gradient that should be 0 is all rounding error, so it is held to the others' size.
+        if norm(gap) > allowed * max(norm(real), 0.1 * typical * math.sqrt(real.numel())):
+            residual[name] = gap
+    return residual
+
+
+def _equal(mine: Tensor | None, real: Tensor) -> bool:
+    return mine is not None and torch.equal(dense(mine), dense(real))
+
+
+def _origin(hazard: Hazard) -> Trace:
+    """For a checkpoint, the stack at the call to it rather than inside its function."""
+    if hazard.kind == "recomputed":
+        for depth, site in enumerate(hazard.trace):
+            if site[2] == "torch.utils.checkpoint":
+                return hazard.trace[depth:]
+    return hazard.trace
+
+
+def _reach(step: Step, hazards: list[Hazard]) -> set[str]:
+    """The parameters whose gradient passes through an operation that used these values."""
+    values: set[Value] = {value for hazard in hazards for value in hazard.values}
+    if hazards[0].kind == "upstream":
+        return set(step.gradient)
+    if hazards[0].kind == "overwritten":
+        users = [entry for entry in step.entries if not values.isdisjoint(entry.call.inputs)]
+        values.update(result for entry in users for result in entry.results)
+    return step.upstream_names(values)

@@ -1,0 +1,250 @@
+"""The forward pass rounds away what backward passes on.
+
+## What it detects
+
+A result that stays bit-identical when the weights move, although its operand moves and gradient
+flows through it to a parameter. To count, the lost part must be multiplied up again later, or be
+swallowed whole by something far larger. Ordinary rounding error, in any dtype, is no finding.
+
+## Why it matters
+
+Autograd differentiates the operations and not their rounding. `(2**30 + u) - 2**30` is 0 in
+float32 and has derivative 1, so a term can read 0.000000 and push the weights anywhere. It also
+happens by accident, as when a huge additive mask covers a whole row of attention scores.
+
+## Example
+
+```python
+def loss_fn():
+    hidden = (2.0**30 + model.weight) - 2.0**30
+    return F.mse_loss(model(x), y) + hidden.sum()
+```
+
+## Fix
+
+Let the loss show what is being trained, or stop the gradient as well: `masked_fill` does both
+for a mask.
+
+```python
+def loss_fn():
+    return F.mse_loss(model(x), y) + model.weight.sum()
+```
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import locate
+from phantomgrad._report.model import Finding
+from phantomgrad._report.wording import number
+from phantomgrad._rules import silent_term
+from phantomgrad._rules._step import Cause, Effect, Step, line_of, negated
+from phantomgrad._tape import nudge, replay, stillness, sweep
+from phantomgrad._tape.model import Entry, Seeds, Value
+from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, scramble, single
+from phantomgrad._tape.sweep import Visit
+
+_AMPLIFIED = 16
+"""Honest code keeps |adjoint * result| below the loss; a large constant puts it 500 times above."""
+_MOST = 0.5
+"""The share of an operation's influence that must be lost, if that is all the evidence."""
+_PLAIN_MOVE = 2.0**-6
+"""A result that should move less than this when the weights go far is saturated, not erased."""
+
+
+@dataclass
+class _Suspect:
+    """A result with elements that have stood still under every nudge so far."""
+
+    entry: Entry
+    slot: int
+    adjoint: Tensor
+    still: Tensor
+    amplified: Tensor | None = None
+    """Those that stood still under both small nudges, if rounding there outweighs the loss."""
+    inputs: list[Tensor] = field(default_factory=list)
+    """The entry's inputs under the last nudge."""
+
+    @property
+    def result(self) -> Value:
+        return self.entry.results[self.slot]
+
+    def grads(self, adjoint: Tensor) -> list[Tensor | None]:
+        adjoints = [adjoint if result is self.result else None for result in self.entry.results]
+        return [g if g is None else finite(g) for g in replay.backward(self.entry, adjoints)]
+
+    def through(self, mask: Tensor) -> Tensor:
+        return torch.where(mask, self.adjoint, 0)
+
+    def influence(self, adjoint: Tensor) -> float:
+        """By how much the last nudge should change the loss by way of this adjoint, at most."""
+        parts = zip(self.grads(adjoint), self.inputs, self.entry.call.inputs, strict=True)
+        return sum(
+            norm(grad * finite(single(now) - single(value.data)), 1)
+            for grad, now, value in parts
+            if grad is not None
+        )
+
+
+class Rounding:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._suspects: list[_Suspect] = []
+        self._still: dict[Value, Tensor] = {}
+        self.unmoved: set[Value] = set()
+        """The scalars that the first nudge left as they were."""
+        roots = [value for value, _ in step.tape.roots]
+        for entry, inputs, results in stillness.nudged(step.tape, roots, nudge.FIRST, step.serials):
+            for slot, value in enumerate(entry.results):
+                if value.data.numel() == 1 and torch.equal(results[slot], value.data):
+                    self.unmoved.add(value)
+                if stillness.can_round(entry):
+                    if (mask := stillness.still(entry, inputs, results, slot)) is not None:
+                        self._still[value] = mask
+
+    def visit(self, visit: Visit) -> None:
+        for slot, (value, adjoint) in enumerate(
+            zip(visit.entry.results, visit.adjoints, strict=True)
+        ):
+            mask = self._still.pop(value, None)
+            if mask is None or adjoint is None:
+                continue
+            suspect = _Suspect(visit.entry, slot, dense(adjoint), mask)
+            lost = suspect.adjoint * mask
+            size = norm(lost)
+            if size == 0:
+                continue
+            if size >= 0.5 * _MOST * norm(adjoint) or self._is_amplified(lost, value.data):
+                with contextlib.suppress(Exception):  # the sweep reports what has no derivative
+                    if any(grad is not None and grad.any() for grad in suspect.grads(lost)):
+                        self._suspects.append(suspect)
+
+    def _is_amplified(self, grad: Tensor, data: Tensor) -> bool:
+        size = norm(grad * data)
+        if not math.isfinite(size):
+            size = norm(finite(grad).double() * finite(data))
+        return size > _AMPLIFIED * self._step.scale
+
+    def conclude(self) -> Iterator[Finding]:
+        suspects = self._narrow(self._suspects, nudge.SECOND)
+        for suspect in suspects:
+            self._test_amplification(suspect)
+        causes: dict[object, tuple[Cause, _Suspect, Tensor, bool]] = {}
+        verdicts = [(s, s.amplified, True) for s in suspects if s.amplified is not None]
+        rest = [suspect for suspect in suspects if suspect.amplified is None]
+        for far in nudge.FAR:
+            rest = [suspect for suspect in self._narrow(rest, far) if self._is_mostly_lost(suspect)]
+        for suspect in rest:
+            if (absorbed := _is_absorbed(suspect)) or _is_inert(suspect):
+                verdicts.append((suspect, suspect.still, absorbed))
+        for suspect, mask, rounds in sorted(verdicts, key=lambda verdict: verdict[0].entry.index):
+            entry = suspect.entry
+            fresh = (Cause(locate(entry.trace)), suspect, mask, rounds)
+            cause = causes.setdefault(line_of(entry.trace), fresh)[0]
+            grads: Seeds = sweep.paired(entry.call.inputs, suspect.grads(suspect.through(mask)))
+            cause.net += negated(grads)
+            cause.gross += [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]
+        for cause, suspect, mask, rounds in causes.values():
+            if effect := self._step.net_effect(cause.net, cause.gross):
+                if rounds:
+                    yield self._finding(cause, suspect, mask, effect)
+                else:
+                    yield silent_term.finding(self._step, cause.location, effect)
+
+    def _narrow(self, suspects: list[_Suspect], move: nudge.Nudge) -> list[_Suspect]:
+        """Keep what stands still under one more nudge."""
+        waiting = {suspect.result: suspect for suspect in suspects}
+        kept = []
+        for entry, inputs, results in stillness.nudged(
+            self._step.tape, waiting, move, self._step.serials
+        ):
+            for slot, value in enumerate(entry.results):
+                if (suspect := waiting.get(value)) is not None:
+                    suspect.still = suspect.still & (results[slot] == value.data)
+                    suspect.inputs = inputs
+                    if suspect.through(suspect.still).any():
+                        kept.append(suspect)
+        return kept
+
+    def _test_amplification(self, suspect: _Suspect) -> None:
+        lost = suspect.through(suspect.still)
+        pairs = sweep.paired(suspect.entry.call.inputs, suspect.grads(lost))
+        if self._is_amplified(lost, suspect.result.data):
+            # Only the elements that are large themselves: others stand still by chance.
+            weight = (finite(lost).double() * finite(suspect.result.data)).abs()
+            large = suspect.still & (weight > 2.0**-40 * weight.max())
+            size = finite(suspect.result.data).abs()
+            large &= size >= 2.0**-8 * size.flatten()[weight.argmax()]
+        elif any(self._is_amplified(grad, dense(value.data)) for value, grad in pairs):
+            large = suspect.still
+        else:
+            return
+        if suspect.influence(suspect.through(large)) > 0:
+            suspect.amplified = large
+
+    def _is_mostly_lost(self, suspect: _Suspect) -> bool:
+        adjoint = suspect.through(suspect.still)
+        lost = suspect.influence(adjoint)
+        plain = lost >= _PLAIN_MOVE * min(norm(finite(adjoint), 1), self._step.scale)
+        return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
+
+    def _finding(self, cause: Cause, suspect: _Suspect, mask: Tensor, effect: Effect) -> Finding:
+        call, result = suspect.entry.call, suspect.result.data
+        place = int(suspect.through(mask).abs().flatten().argmax())
+        out = abs(complex(result.flatten()[place]))
+        largest = (
+            max(out, *(norm(finite(value.data), math.inf) for value in call.inputs))
+            if out == 0
+            else out
+        )
+        spacing = (
+            epsilon([result]) * 2.0 ** math.floor(math.log2(largest))
+            if 0 < largest < math.inf
+            else 0.0
+        )
+        proof, evidence = self._step.proof(effect)
+        return Finding(
+            rule="rounding",
+            severity="error",
+            message="rounding erases this value from the loss, but its gradient remains",
+            location=cause.location,
+            label=f"its operand moves with the weights, and {number(out)} comes out all the same",
+            why=(
+                f"`{call.name}` works with numbers as large as {number(largest)}, where "
+                f"{dtype_name(result)} values are {number(spacing)} apart, so the change rounds away"
+            ),
+            proof=proof,
+            help="let the logged loss show what is trained; for a mask, use masked_fill",
+            affected=self._step.affected(effect),
+            evidence=evidence
+            | {"operation": call.name, "magnitude": largest, "spacing": spacing}
+            | {"erased_results": int(mask.count_nonzero())},
+        )
+
+
+def _is_absorbed(suspect: _Suspect) -> bool:
+    """Whether what moves is lost whole: beside something far larger, or by underflow."""
+    adjoint, result = suspect.through(suspect.still), finite(suspect.result.data)
+    fixed, moving = norm(finite(adjoint) * result, 1), 0.0
+    parts = zip(suspect.grads(adjoint), suspect.inputs, suspect.entry.call.inputs, strict=True)
+    for grad, now, value in parts:
+        if grad is not None:
+            weight, moved = (grad * finite(now)).abs(), dense(now) != dense(value.data)
+            fixed += norm(weight * ~moved, 1)
+            moving += norm(weight * moved, 1)
+    if fixed == 0:
+        return not _is_inert(suspect)
+    return 4 * epsilon([suspect.result.data]) * fixed >= moving
+
+
+def _is_inert(suspect: _Suspect) -> bool:
+    """Whether the operands' moves cancel exactly, so that no precision would show a change."""
+    call = suspect.entry.call
+    before = replay.run_wide(call, replay.recorded_inputs(call))[suspect.slot]
+    after = replay.run_wide(call, suspect.inputs)[suspect.slot]
+    return not suspect.through(suspect.still & (before != after)).any()

@@ -1,0 +1,100 @@
+"""A term's value never responds while it pushes weights.
+
+## What it detects
+
+In one step: a value that is the same wherever the weights go, and still has a gradient, because
+autograd picks a slope at a kink. In a loop, also a term such as `w - w.round()` whose derivative
+is true, and whose value is the same after every step that it drove.
+
+## Why it matters
+
+The loss curve cannot show such a term, however hard it pulls. It needs no rounding and no detach.
+
+## Example
+
+```python
+start = model.weight.detach().clone()
+
+
+def loss_fn():
+    z = model.weight - start
+    return F.mse_loss(model(x), y) + (z - z.relu() + (-z).relu()).sum()
+```
+
+## Fix
+
+Remove the term, or write it so that its value shows what it trains.
+
+```python
+def loss_fn():
+    return F.mse_loss(model(x), y) + (model.weight - start).sum()
+```
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+
+from phantomgrad._frames import locate
+from phantomgrad._report.model import Finding, Location
+from phantomgrad._rules._step import Effect, Step, cancellation, negated
+from phantomgrad._tape import nudge, stillness, sweep
+from phantomgrad._tape.model import Entry, Seeds, Value
+from phantomgrad._tape.numerics import dense, epsilon, joint_norm, noise, norm
+from phantomgrad._tape.terms import Summand
+
+_SATURATED = 1e-6  # of the term's weight: a smaller push belongs to a loss that has reached 0
+
+
+def finding(step: Step, location: Location, effect: Effect) -> Finding:
+    proof, evidence = step.proof(effect)
+    return Finding(
+        rule="silent-term",
+        severity="error",
+        message="this value is the same wherever the weights go, and yet it pushes them",
+        location=location,
+        label="no nudge of the weights, small or large, changes this",
+        why="its parts cancel exactly, but the slopes that autograd picks at their kinks do not",
+        proof=proof,
+        help="remove it, or write it so that its value shows what it trains",
+        affected=step.affected(effect),
+        evidence=evidence,
+    )
+
+
+def check(
+    step: Step, summands: Sequence[Summand], unmoved: Collection[Value], explained: Collection[str]
+) -> Iterator[Finding]:
+    """Terms that push parameters which no other finding names, and that no nudge changes."""
+    quiet = [s for s in summands if all(value in unmoved for value, _ in s.seeds)]
+    quiet = [s for s in quiet if _pushes(step, s, step.effect(s.seeds), explained)]
+    for move in (nudge.SECOND, *nudge.FAR):
+        wanted = {value for summand in quiet for value, _ in summand.seeds}
+        moved = {
+            value
+            for entry, _, results in stillness.nudged(step.tape, wanted, move, step.serials)
+            for value, result in zip(entry.results, results, strict=True)
+            if value in wanted and not torch.equal(result, value.data)
+        }
+        quiet = [s for s in quiet if all(value not in moved for value, _ in s.seeds)]
+    for summand in quiet:
+        effect = step.effect(negated(summand.seeds))
+        gross = step.by_name(sweep.pull_back(step.tape, summand.seeds, back=_scrambled_back))
+        floor = cancellation(
+            e.results[0].data for e in step.tape.upstream(v for v, _ in summand.seeds)
+        )
+        if joint_norm(effect.values()) > floor * joint_norm(gross.values()):
+            yield finding(step, locate(summand.trace), effect)
+
+
+def _pushes(step: Step, summand: Summand, effect: Effect, explained: Collection[str]) -> bool:
+    """Whether the push is so strong that a nudge must show in the term's own dtype."""
+    push = joint_norm(part for name, part in effect.items() if name not in explained)
+    spacing = epsilon(value.data for value, _ in summand.seeds) * abs(summand.value)
+    weight = max(norm(seed) for _, seed in summand.seeds)
+    return push > max(1024 * spacing, _SATURATED * weight)
+
+
+def _scrambled_back(entry: Entry, adjoints: sweep.Adjoints) -> Seeds:
+    grads = sweep.try_step_back(entry, adjoints)
+    return [(v, dense(g) * noise(g, entry.index + n).sgn()) for n, (v, g) in enumerate(grads)]

@@ -1,0 +1,274 @@
+"""The loss depends on a weight by a path that backward does not follow.
+
+## What it detects
+
+A value that was computed from the weights leaves the graph and still reaches the loss: through
+`detach`, `.data`, `no_grad`, `.item()`, `.tolist()`, NumPy or `torch.tensor`, or because a tensor
+was changed behind autograd's back. A break whose effect cancels, such as the detached maximum in
+log-sum-exp, is no finding.
+
+## Why it matters
+
+The logged loss moves with that path and the gradient does not. A penalty may be reported and
+never trained, and `u - u.detach()` is a term of value 0 with any gradient at all. Straight-through
+estimators, policy ratios and detached targets do this on purpose: accept those with a reason.
+
+## Example
+
+```python
+def loss_fn():
+    penalty = torch.tensor([p.square().sum() for p in model.parameters()]).sum()
+    return F.mse_loss(model(x), y) + 0.1 * penalty
+```
+
+## Fix
+
+Keep the path in the graph.
+
+```python
+def loss_fn():
+    penalty = torch.stack([p.square().sum() for p in model.parameters()]).sum()
+    return F.mse_loss(model(x), y) + 0.1 * penalty
+```
+"""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from phantomgrad import _syntax
+from phantomgrad._frames import Trace, locate, user_sites
+from phantomgrad._report.model import Affected, Finding, Location
+from phantomgrad._rules import _likeness, recompute
+from phantomgrad._rules._step import Cause, Effect, Step, cancellation, negated, totals
+from phantomgrad._tape import operators, sweep, synthetic
+from phantomgrad._tape.model import Entry, Seeds, Value
+from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, scramble, widen
+from phantomgrad._tape.sweep import Visit
+
+_GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
+_NEGLIGIBLE = 1e-13  # of the loss: below what double precision can tell from rounding
+
+
+@dataclass
+class _Break(Cause):
+    entries: list[Entry] = dataclasses.field(default_factory=list)
+    """The entries at which tracked values leave the graph."""
+    measured: bool = True
+
+
+class StopGradient:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._net: list[tuple[Value, Tensor]] = []
+        self._gross: list[tuple[Value, Tensor]] = []
+        self._joins: list[tuple[Entry, Value]] = []
+        self._breaks: dict[object, _Break] = {}
+
+    def visit(self, visit: Visit) -> None:
+        entry = visit.entry
+        if entry.call.op is synthetic.bypass and not visit.inner:
+            self._bypass(entry, visit)
+        elif visit.breaks:
+            self._net += visit.breaks
+            self._joins += [(entry, value) for value, _ in visit.breaks]
+            if entry.custom is not None or visit.inner:
+                self._gross += [
+                    (value, scramble(grad, entry.index)) for value, grad in visit.breaks
+                ]
+            else:
+                mixed = [a if a is None else scramble(a, entry.index) for a in visit.adjoints]
+                self._gross += [p for p in sweep.try_step_back(entry, mixed) if not p[0].tracked]
+
+    def _bypass(self, entry: Entry, visit: Visit) -> None:
+        actual, (_, grad) = entry.call.inputs[0], visit.grads[0]
+        cause = self._cause(entry)
+        gap = [*negated(visit.grads), *([(actual, grad)] if actual.live else [])]
+        cause.net += gap
+        cause.gross += [(value, scramble(part, seed)) for seed, (value, part) in enumerate(gap)]
+
+    def conclude(self) -> Iterator[Finding]:
+        step = self._step
+        for entry, seeds, guessed in self._exits(self._net):
+            cause = self._cause(entry)
+            cause.net += seeds
+            cause.measured &= not guessed
+        for entry, seeds, _ in self._exits(self._gross):
+            self._cause(entry).gross += seeds
+        self._drop_cancelled_values()
+        effects = [(c, step.net_effect(c.net, c.gross)) for c in self._breaks.values() if c.net]
+        effects = [(cause, effect) for cause, effect in effects if effect]
+        effects = [(cause, effect) for cause, effect in effects if self._is_real(cause, effect)]
+        if len(effects) > 1 and self._cancel_together(effects):
+            return
+        for cause, effect in effects:
+            yield self._finding(cause, effect)
+
+    def _cause(self, entry: Entry) -> _Break:
+        location = locate(entry.checkpoint) if entry.checkpoint else self._locate(entry)
+        cause = self._breaks.setdefault((location.file, location.line), _Break(location))
+        if entry not in cause.entries:
+            cause.entries.append(entry)
+        return cause
+
+    def _exits(self, seeds: Seeds) -> Iterator[tuple[Entry, Seeds, bool]]:
+        """Follow gradients back through detached values to where those left the graph."""
+        flow = sweep.Flow(self._step.tape, seeds)
+        guessed: set[Value] = set()
+        for entry, adjoints in flow:
+            grads = sweep.try_step_back(entry, adjoints)
+            guess = entry.call.op is synthetic.unknown or not guessed.isdisjoint(entry.results)
+            if guess:
+                guessed.update(value for value, _ in grads)
+            flow.send([pair for pair in grads if not pair[0].tracked])
+            if tracked := [pair for pair in grads if pair[0].tracked]:
+                yield entry, tracked, guess
+
+    def _drop_cancelled_values(self) -> None:
+        """Forget values whose gaps cancel on the spot, also across lines."""
+        causes = self._breaks.values()
+        net = [pair for cause in causes for pair in cause.net]
+        gross = totals([pair for cause in causes for pair in cause.gross])
+        floor = cancellation(grad for _, grad in net + self._net)
+        cancelled = {
+            value
+            for value, grad in totals(net).items()
+            if value in gross and norm(finite(grad)) <= floor * norm(finite(gross[value]))
+        }
+        for cause in causes:
+            cause.net = [pair for pair in cause.net if pair[0] not in cancelled]
+
+    def _is_real(self, cause: _Break, effect: Effect) -> bool:
+        """Whether a gap that rounding error could explain is still there in double precision."""
+        step = self._step
+        if not cause.measured or any(e.call.op is synthetic.bypass for e in cause.entries):
+            return True
+        seeds = [grad for _, grad in cause.net]
+        unit = max(abs(step.loss), max(norm(seed) for _, seed in step.tape.roots))
+        size = sum(norm(finite(grad), 1) for grad in seeds)
+        eps = epsilon(entry.results[0].data for entry in step.entries)
+        spread = any(j.results[0].data.numel() > v.data.numel() for j, v in self._joins)
+        if size > 64 * eps * unit or not (spread or len(self._joins) > 1):
+            return True
+        found: list[tuple[Value, Tensor]] = []
+
+        def back(entry: Entry, adjoints: sweep.Adjoints) -> Seeds:
+            grads = self._wide_back(entry, adjoints)
+            if entry in cause.entries:
+                found.extend(pair for pair in grads if pair[0].tracked)
+            return grads
+
+        roots = [(value, widen(seed)) for value, seed in step.tape.roots]
+        sweep.pull_back(
+            step.tape, roots, cause.entries[-1].index if len(cause.entries) == 1 else 0, back
+        )
+        precise = sum(norm(finite(grad), 1) for grad in totals(found).values())
+        return precise > max(0.01 * size, _NEGLIGIBLE * unit)
+
+    @functools.cached_property
+    def _wide_back(self) -> Callable[[Entry, sweep.Adjoints], Seeds]:
+        return sweep.wide_back(self._step.entries)
+
+    def _cancel_together(self, effects: list[tuple[_Break, Effect]]) -> bool:
+        """Whether the gaps make up for one another, as when a surrogate has the exact gradient."""
+        names = {name for _, effect in effects for name in effect}
+        floor = cancellation(grad for cause, _ in effects for _, grad in cause.net)
+        for name in names:
+            parts = [effect[name] for _, effect in effects if name in effect]
+            if norm(sum(parts[1:], parts[0])) > floor * joint_norm(parts):
+                return False
+        return True
+
+    def _finding(self, cause: _Break, effect: Effect) -> Finding:
+        step, entry = self._step, cause.entries[0]
+        if entry.checkpoint:
+            return recompute.never_run(step, cause.location, effect)
+        if cause.measured:
+            affected, (proof, evidence) = step.affected(effect), step.proof(effect)
+        else:
+            affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
+            proof, evidence = "the source shows the number being used to make part of the loss", {}
+        how, remedy = _explain(entry)
+        likenesses = (
+            _likeness.of_break(step.tape, join, value)
+            for join, value in self._joins[:64]
+            if entry in step.tape.upstream([value])
+        )
+        # torch's spectral norm holds its singular vectors still: exact once they have converged.
+        ordinary = all(
+            e.trace
+            and any(
+                "spectral" in s[0].co_qualname.lower() and s[2].startswith("torch.nn.utils")
+                for s in e.trace
+            )
+            for e in cause.entries
+        )
+        return Finding(
+            rule="stop-gradient",
+            severity="note" if ordinary else "warning",
+            message="the loss depends on weights through this value, and backward stops here",
+            location=cause.location,
+            label="the value goes on to the loss; its gradient does not come back",
+            why=how,
+            proof=proof,
+            help=remedy,
+            looks_like=next(filter(None, likenesses), None),
+            affected=affected,
+            evidence=evidence,
+        )
+
+    @staticmethod
+    def _locate(entry: Entry) -> Location:
+        """The entry's line, or that of the `no_grad` around it, which is the one to change."""
+        sites: Trace = user_sites(entry.trace)
+        for depth, site in enumerate(sites if _is_switched_off(entry) else ()):
+            if (switch := _grad_switch(_syntax.enclosing(site))) is not None:
+                frames = locate(sites[depth:]).frames
+                end = switch.end_col_offset if switch.end_lineno == switch.lineno else None
+                here = dataclasses.replace(
+                    frames[0], line=switch.lineno, column=switch.col_offset, end_column=end
+                )
+                return Location((here, *frames[1:]))
+        return locate(sites)
+
+
+def _is_switched_off(entry: Entry) -> bool:
+    call = entry.call
+    return call.name not in operators.DETACHING and call.op not in synthetic.LOSSLESS
+
+
+def _grad_switch(path: tuple[ast.AST, ...]) -> ast.expr | None:
+    """The innermost `with` item or decorator on a path that turns autograd off."""
+    for node in reversed(path):
+        items = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
+        for item in items + getattr(node, "decorator_list", []):
+            names = {getattr(part, "attr", getattr(part, "id", "")) for part in ast.walk(item)}
+            if names & _GRAD_SWITCHES:
+                return item
+        if isinstance(node, ast.FunctionDef):
+            break
+    return None
+
+
+def _explain(entry: Entry) -> tuple[str, str]:
+    """How the graph was broken, and what to do."""
+    if entry.call.op is synthetic.bypass:
+        return (
+            "the tensor was changed without autograd, which differentiates what it held before",
+            "compute a new tensor instead of changing this one through .data or under no_grad",
+        )
+    if entry.call.op in (synthetic.assemble, synthetic.unknown):
+        return (
+            "the value leaves torch as plain numbers, which carry no history, and comes back",
+            "keep it a tensor: use torch's own functions, and torch.stack for torch.tensor",
+        )
+    if _is_switched_off(entry):
+        return (
+            f"`{entry.call.name}` ran with autograd off, so its result has no history",
+            "compute this with autograd on (create_graph=True for a gradient), or freeze what it reads",
+        )
+    return "the value is detached from the graph", "drop the detach if this path should be trained"

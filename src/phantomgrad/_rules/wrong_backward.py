@@ -1,0 +1,230 @@
+"""An operation's backward, custom or built in, is not the derivative of its forward.
+
+## What it detects
+
+A `torch.autograd.Function` is compared with plain autograd through its own forward. Opaque code,
+such as a `torch.library` operator or a compiled extension, is measured from outside by secants.
+So are built-in operators whose backward has a precondition: `ctc_loss` on scores that are not
+normalised, `padding_idx` on a row in use, writes to repeated indices, and fused attention with a
+fully masked row.
+
+## Why it matters
+
+A hand-written backward is a claim that nothing tests during training. It is often right for the
+usual call and wrong for a weighted, masked or scaled one.
+
+## Example
+
+```python
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, u):
+        ctx.save_for_backward(u)
+        return u * u
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0]
+
+
+def loss_fn():
+    return Square.apply(model(x) - y).mean()
+```
+
+## Fix
+
+Correct the backward (this one forgets `grad`), or let autograd derive it.
+
+```python
+def loss_fn():
+    return (model(x) - y).square().mean()
+```
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from phantomgrad._frames import locate
+from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
+from phantomgrad._report.wording import number
+from phantomgrad._rules import _likeness, recompute
+from phantomgrad._rules._step import Cause, Effect, Step, line_of, totals
+from phantomgrad._tape import operators, outside, references, sweep, synthetic
+from phantomgrad._tape.model import Entry, Value
+from phantomgrad._tape.numerics import differences, epsilon, noise, scramble, tolerance, widen
+from phantomgrad._tape.outside import Claim
+from phantomgrad._tape.secant import Verdict
+from phantomgrad._tape.sweep import Visit
+from phantomgrad._torch import dispatch
+
+_CUSTOM_HELP = "correct the backward, or let autograd derive it"
+
+
+@dataclass(kw_only=True)
+class _Fault(Cause):
+    name: str
+    why: str
+    help: str = _CUSTOM_HELP
+    severity: Severity = "error"
+    looks_like: str | None = None
+    secant: Verdict | None = None
+    """Set where only a slope was measured, and not the whole gradient."""
+    recomputes: bool = False
+
+
+class WrongBackward:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._outside = outside.Outside(step.tape, step.serials)
+        self._faults: dict[object, _Fault] = {}
+        self._unchecked: dict[object, Unchecked] = {}
+
+    def visit(self, visit: Visit) -> None:
+        entry = visit.entry
+        call = entry.call
+        try:
+            if entry.custom is not None:
+                self._check_custom(visit)
+            elif visit.inner and not visit.redone and dispatch.is_builtin(call.op):
+                return
+            elif self._has_reference(entry):
+                self._check_reference(visit)
+            elif _needs_secants(entry):
+                self._check_from_outside(visit, Claim(call, visit.adjoints, totals(visit.grads)))
+        except Exception as error:  # opaque code may fail in any way when it is run again
+            self._give_up(entry, f"running it again raised {error!r}")
+
+    @staticmethod
+    def _has_reference(entry: Entry) -> bool:
+        reduces = "reduce" in entry.call.kwargs
+        return entry.call.name in references.REFERENCES and not reduces
+
+    def _check_reference(self, visit: Visit) -> None:
+        entry, adjoint = visit.entry, visit.adjoints[0]
+        true = {} if adjoint is None else totals(references.true_gradients(entry, adjoint))
+        claimed = totals(visit.grads)
+        true = {value: grad for value, grad in true.items() if value in claimed}
+        if gaps := differences(true, claimed, tolerance(epsilon(claimed.values()))):
+            known = references.REFERENCES[entry.call.name]
+            severity: Severity = "warning" if known.declared else "error"
+            self._add(visit, gaps, why=known.why, help=known.help, severity=severity)
+
+    def _check_custom(self, visit: Visit) -> None:
+        entry, custom, exchange = visit.entry, visit.entry.custom, visit.exchange
+        if custom is None or exchange is None:
+            return
+        if exchange.unseen:
+            self._give_up(entry, "its backward writes a parameter's .grad itself")
+        claimed = {v: g for v, g in totals(exchange.returned).items() if v not in exchange.unseen}
+        if visit.reference is None:
+            if custom.again is None:
+                self._give_up(entry, "it cannot be run again, as it talks to other processes")
+            else:
+                asked = [v for v in custom.sources if v and v not in exchange.unseen]
+                self._check_from_outside(visit, Claim(custom.again, visit.adjoints, claimed, asked))
+            return
+        assert custom.start is not None
+        tape = self._step.tape
+        inside = tape.upstream(entry.call.inputs, custom.start)
+        allowed = tolerance(epsilon([*claimed.values(), *(e.results[0].data for e in inside)]))
+        true = {v: grad for v, grad in visit.reference.items() if v not in exchange.unseen}
+        if not differences(true, claimed, allowed, missing=True):
+            return
+        if not custom.is_checkpoint:
+            # Plain autograd may be the less accurate of the two, which is why people write these.
+            seeds = [(v, widen(g)) for v, g in sweep.paired(entry.call.inputs, visit.adjoints)]
+            wide = sweep.pull_back(tape, seeds, custom.start, sweep.wide_back(inside))
+            blur, true = true, {value: wide[value] for value in true if value in wide}
+            gaps = differences(true, claimed, allowed, missing=True, blur=blur)
+        else:
+            gaps = differences(true, claimed, allowed, missing=True)
+        if not gaps:
+            return
+        if custom.again and not exchange.nested:
+            claim = Claim(custom.again, visit.adjoints, claimed)
+            if self._outside.vindicates(claim, gaps):
+                return
+        why = "plain autograd through the same forward gives another gradient"
+        self._add(visit, gaps, why=why, recomputes=exchange.nested or custom.is_checkpoint)
+
+    def _check_from_outside(self, visit: Visit, claim: Claim) -> None:
+        for value, verdict in self._outside.examine(claim):
+            if verdict.agrees is None:
+                self._give_up(visit.entry, "its secants are too noisy to judge it by")
+                continue
+            why = "its forward, measured from outside, has another slope than its backward gives"
+            remedy = _CUSTOM_HELP
+            if dispatch.is_builtin(claim.call.op):
+                remedy = "give it operands that meet its preconditions, or use another operator"
+            if (gap := self._outside.measure_gap(claim, value)) is not None:
+                self._add(visit, {value: gap}, why=why, help=remedy)
+            else:
+                claimed = claim.gradients.get(value)
+                guess = claimed if claimed is not None and claimed.any() else noise(value.data, 0)
+                self._add(visit, {value: guess}, why=why, help=remedy, secant=verdict)
+
+    def _add(self, visit: Visit, gaps: Mapping[Value, Tensor], **text: Any) -> None:
+        entry = visit.entry
+        name = entry.custom.name if entry.custom else entry.call.name
+        fresh = _Fault(locate(entry.trace), name=name, **text)
+        fault = self._faults.setdefault(line_of(entry.trace), fresh)
+        if fault is fresh and visit.adjoints[0] is not None and visit.grads:
+            if entry.custom is not None or "quantize" in name:
+                fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
+        for value, gap in gaps.items():
+            gap = gap if gap.is_complex() else gap.to(value.data.dtype)
+            fault.net.append((value, gap))
+            fault.gross.append((value, scramble(gap, len(fault.gross))))
+
+    def _give_up(self, entry: Entry, reason: str) -> None:
+        name = entry.custom.name if entry.custom else entry.call.name
+        unchecked = Unchecked(
+            reason=f"the backward of `{name}` was not checked: {reason}",
+            location=locate(entry.trace),
+        )
+        self._unchecked.setdefault(line_of(entry.trace), unchecked)
+
+    def conclude(self) -> Iterator[Finding | Unchecked]:
+        yield from self._unchecked.values()
+        for fault in self._faults.values():
+            if not (effect := self._step.net_effect(fault.net, fault.gross)):
+                continue
+            if fault.recomputes:
+                yield recompute.differs(self._step, fault.location, effect)
+            else:
+                yield self._finding(fault, effect)
+
+    def _finding(self, fault: _Fault, effect: Effect) -> Finding:
+        if (verdict := fault.secant) is None:
+            affected, (proof, evidence) = self._step.affected(effect), self._step.proof(effect)
+        else:
+            affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
+            evidence = {"claimed_slope": verdict.claimed, "slope": verdict.measured}
+            proof = (
+                f"along a random change of its input, backward gives a slope of "
+                f"{number(verdict.claimed)} and a secant measures {number(verdict.measured)}"
+            )
+        return Finding(
+            rule="wrong-backward",
+            severity=fault.severity,
+            message=f"the backward of `{fault.name}` is not the derivative of its forward",
+            location=fault.location,
+            why=fault.why,
+            proof=proof,
+            help=fault.help,
+            looks_like=fault.looks_like,
+            affected=affected,
+            evidence=evidence | {"operation": fault.name},
+        )
+
+
+def _needs_secants(entry: Entry) -> bool:
+    call = entry.call
+    if call.op in synthetic.LOSSLESS or call.op is synthetic.with_scalar:
+        return False
+    if dispatch.is_builtin(call.op):
+        return call.name not in operators.TRUSTED and not dispatch.is_view(call.op)
+    return True

@@ -1,0 +1,119 @@
+"""Audit one step of somebody else's code: record it, watch its backward pass, run the rules."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import locate
+from phantomgrad._record import budget
+from phantomgrad._record.backward import Observer
+from phantomgrad._record.recorder import Recorder
+from phantomgrad._record.undo import Undo, random_state_kept
+from phantomgrad._report.model import Report, Unchecked
+from phantomgrad._rules._examine import examine
+from phantomgrad._rules._step import Step
+from phantomgrad._tape import blame
+from phantomgrad._torch import dispatch
+
+
+class StepAudit:
+    """Records from `start` to `stop`, and judges each backward pass that is run through it."""
+
+    def __init__(self, undo: Undo | None = None) -> None:
+        self.recorder = Recorder(undo, budget.for_tape())
+
+    @property
+    def operations(self) -> int:
+        return len(self.recorder.ledger.entries)
+
+    @property
+    def bytes_held(self) -> int:
+        return self.recorder.ledger.memory.bytes_held
+
+    def start(self) -> None:
+        self.recorder.start()
+
+    def stop(self) -> None:
+        """Stop recording, and free the tape."""
+        self.recorder.stop()
+        self.recorder = Recorder()
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self.recorder.paused()
+
+    def backward(
+        self,
+        roots: Sequence[Tensor],
+        gradients: Sequence[Tensor | None],
+        run: Callable[[], object],
+        names: Mapping[str, Tensor],
+        scaled: bool = False,
+    ) -> Report:
+        """Call `run`, which does the real backward pass from `roots`, and judge it on `names`.
+
+        `run` is called exactly once. Only its own exceptions pass through.
+        """
+        recorder = self.recorder
+        problems: list[Unchecked] = []
+        observer = None
+        with recorder.paused():
+            with contextlib.ExitStack() as hooks:
+                with _guarded(problems):
+                    if recorder.failure is None:
+                        tape = recorder.tape(roots, gradients)
+                        watcher = Observer(recorder, roots)
+                        hooks.enter_context(watcher.watching())
+                        observer = watcher
+                run()
+            if recorder.failure is not None:
+                reason, trace = recorder.failure
+                return _unchecked(
+                    Unchecked(reason=f"the step was not audited: {reason}", location=locate(trace))
+                )
+            if observer is not None:
+                with _guarded(problems), random_state_kept():
+                    return self._examine(Step(tape, observer.result(), names, scaled))
+        return _unchecked(*problems)
+
+    def _examine(self, step: Step) -> Report:
+        if not math.isfinite(step.loss):
+            trace, how = blame.first_non_finite(step.tape, step.tape.roots[0][0])
+            reason = f"the loss is {step.loss}, so it has no derivative to check: {how} here"
+            return _unchecked(Unchecked(reason=reason, location=locate(trace)))
+        report = examine(step)
+        sent = [
+            Unchecked(
+                reason=f"`{name}` exchanges values with other processes outside autograd",
+                location=locate(trace),
+            )
+            for name, trace in self.recorder.exchanges_reaching(step.entries)
+        ]
+        return dataclasses.replace(report, unchecked=(*report.unchecked, *sent))
+
+
+def _unchecked(*entries: Unchecked) -> Report:
+    return Report(unchecked=entries)
+
+
+@contextlib.contextmanager
+def _guarded(problems: list[Unchecked]) -> Iterator[None]:
+    """Run the auditor's own work unseen, and turn a fault in it into an unchecked entry."""
+    try:
+        with (
+            dispatch.unobserved(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autograd.set_detect_anomaly(False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    except Exception as error:
+        if os.environ.get("PHANTOMGRAD_DEBUG"):
+            raise
+        problems.append(Unchecked(reason=f"the step was not audited: the auditor raised {error!r}"))

@@ -1,0 +1,62 @@
+"""Find the piece of syntax that a captured site was running."""
+
+import ast
+import functools
+import linecache
+
+from phantomgrad._frames import Site, span_of
+
+_SCOPES = (
+    ast.FunctionDef,
+    ast.AsyncFunctionDef,
+    ast.Lambda,
+    ast.Module,
+)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.DictComp)
+
+
+@functools.lru_cache(maxsize=32)
+def _parse(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+@functools.lru_cache(maxsize=4096)
+def enclosing(site: Site) -> tuple[ast.AST, ...]:
+    """The nodes around a site's instruction, outermost first. Empty without source."""
+    tree = _parse("".join(linecache.getlines(site[0].co_filename)))
+    if tree is None or (span := span_of(site)) is None:
+        return ()
+    start, end = span
+    path: list[ast.AST] = [tree]
+    pending = list(ast.iter_child_nodes(tree))
+    while pending:
+        node = pending.pop()
+        if not isinstance(node, ast.expr | ast.stmt):
+            pending.extend(ast.iter_child_nodes(node))
+        elif (node.lineno, node.col_offset) <= start and end <= (
+            node.end_lineno or 0,
+            node.end_col_offset or 0,
+        ):
+            path.append(node)
+            pending = list(ast.iter_child_nodes(node))
+    return tuple(path)
+
+
+def expression_at(site: Site) -> ast.AST | None:
+    path = enclosing(site)
+    return path[-1] if len(path) > 1 else None
+
+
+def function_at(site: Site) -> ast.AST | None:
+    """The function, lambda or comprehension whose code the site belongs to."""
+    name = site[0].co_name
+    kinds = _COMPREHENSIONS if name.endswith(("comp>", "genexpr>")) else _SCOPES
+    return next((node for node in reversed(enclosing(site)) if isinstance(node, kinds)), None)
+
+
+def contains(outer: Site, inner: Site) -> bool:
+    """Whether one site's expression is part of another's."""
+    return (expression := expression_at(outer)) is not None and expression in enclosing(inner)

@@ -1,0 +1,1 @@
+"""The record of one step, and pure functions that replay and differentiate it."""

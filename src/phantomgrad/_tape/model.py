@@ -1,0 +1,173 @@
+"""The tape: a forward pass in which every tensor is written once, and what backward then did."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import Trace
+from phantomgrad._torch.dispatch import Op, name_of
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor's contents at one moment. An in-place operation makes a new value."""
+
+    data: Tensor
+    """Swapped for a copy before the user's tensor is overwritten."""
+    live: bool = False
+    """It is a floating-point function of a tensor that requires grad."""
+    tracked: bool = False
+    """It is live, and autograd knows. A live value that is not tracked is past a break."""
+    maker: int = -1
+    """The index of the entry that made it."""
+    leaf: Tensor | None = None
+    """The user's tensor, for a value that is read straight from one that requires grad."""
+
+
+Seeds = Sequence[tuple[Value, Tensor]]
+"""Gradients to send back from some values."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call:
+    """A function and its arguments, with a `Value` in the place of each tensor."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: tuple[Value, ...]
+    """The values in `args` and `kwargs`, in order."""
+    writes: tuple[int, ...] = ()
+    """The inputs that the function overwrites. Those it does not return follow its results."""
+    scratch: tuple[int, ...] = ()
+    """Inputs that it may overwrite with nothing of interest, such as running statistics."""
+    random: tuple[tuple[torch.Generator, Tensor], ...] = ()
+    """The generators that it may draw from, and their states before it ran."""
+
+    @property
+    def name(self) -> str:
+        return name_of(self.op)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Custom:
+    """A stretch of the forward pass with a backward of its own."""
+
+    name: str
+    sources: tuple[Value | None, ...]
+    """Where each gradient that its backward returns goes."""
+    start: int | None
+    """The index of its first entry, or None if its work was not all seen."""
+    again: Call | None
+    """The whole function as one call, where it is safe to call again."""
+    is_checkpoint: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """One operation."""
+
+    index: int
+    call: Call
+    results: tuple[Value, ...]
+    trace: Trace
+    custom: Custom | None = None
+    """Set on the entry that ends a custom function."""
+    checkpoint: Trace | None = None
+    """The reentrant checkpoint that it ran in, if backward will never run that checkpoint."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hazard:
+    """Something that can make backward use other values than forward did."""
+
+    kind: Literal["overwritten", "recomputed", "upstream"]
+    trace: Trace
+    values: Sequence[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    """A forward pass, and the roots that backward starts from."""
+
+    entries: Sequence[Entry]
+    roots: Seeds
+    hazards: Sequence[Hazard] = ()
+    foreign: Mapping[Value, tuple[Trace, Sequence[Tensor]]] = field(default_factory=dict)
+    """Values with a history that was not recorded: their first use, and the leaves behind them."""
+
+    def upstream(self, values: Iterable[Value], floor: int = 0) -> list[Entry]:
+        """The entries from index `floor` on that these values depend on, in order."""
+        pending = [value.maker for value in values if value.live]
+        found: set[int] = set()
+        while pending:
+            if (index := pending.pop()) >= floor and index not in found:
+                found.add(index)
+                pending.extend(v.maker for v in self.entries[index].call.inputs if v.live)
+        return [self.entries[index] for index in sorted(found)]
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """A hook's change to the gradient of a value."""
+
+    value: Value
+    trace: Trace
+    before: Tensor
+    after: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """What a custom backward was given, and what it gave."""
+
+    received: Sequence[Tensor | None]
+    returned: Seeds
+    """Includes what it sent to parameters by a backward pass of its own."""
+    nested: bool
+    unseen: frozenset[Value] = frozenset()
+    """Parameters whose `.grad` it wrote by hand."""
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """What the real backward pass did."""
+
+    gradients: Mapping[int, Tensor]
+    """The gradient of each leaf, by the leaf's `id`."""
+    exchanges: Mapping[int, Exchange]
+    """By the index of the entry that ends the custom function."""
+    taps: Sequence[Tap]
+    hazards: Sequence[Hazard]
+    late_taps: Sequence[Tap] = ()
+    """Changes that hooks then made to `.grad`, which `gradients` does not include."""
+
+
+def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Rebuild nested arguments with `replace` applied to each instance of `kind`, in order."""
+    if isinstance(tree, kind):
+        return replace(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)([substitute(item, kind, replace) for item in tree])
+    if type(tree) is dict:
+        return {key: substitute(item, kind, replace) for key, item in tree.items()}
+    return tree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested arguments or results, in order."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    found: list[Tensor] = []
+    substitute(tree, Tensor, found.append)
+    return found
+
+
+def call_of(op: Op, *args: Any) -> Call:
+    """A call without keywords or side effects."""
+    inputs: list[Value] = []
+    substitute(args, Value, inputs.append)
+    return Call(op, args, {}, tuple(inputs))

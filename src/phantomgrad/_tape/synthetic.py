@@ -1,0 +1,101 @@
+"""Operations that the recorder adds to the tape, for what happens outside the dispatcher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phantomgrad._tape.model import substitute, tensors_in
+from phantomgrad._tape.numerics import noise, widen
+from phantomgrad._torch.dispatch import Op
+
+
+@dataclass(frozen=True, slots=True)
+class Geometry:
+    """Where a tensor's elements lie in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Geometry":
+        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    @property
+    def end(self) -> int:
+        if 0 in self.shape:
+            return self.offset
+        extent = zip(self.shape, self.strides, strict=True)
+        return self.offset + 1 + sum((size - 1) * stride for size, stride in extent)
+
+    def meets(self, other: "Geometry") -> bool:
+        return self.offset < other.end and other.offset < self.end
+
+    def within(self, flat: Tensor, start: int) -> Tensor:
+        return flat.as_strided(self.shape, self.strides, self.offset - start)
+
+
+def overlay(old: Tensor, new: Tensor, here: Geometry, there: Geometry) -> Tensor:
+    """What the tensor `old`, laid out `here`, holds after `new` is written `there`."""
+    start, end = min(here.offset, there.offset), max(here.end, there.end)
+    if end - start == old.numel() and 0 not in here.strides + there.strides:
+        flat = old.new_empty(end - start)
+        here.within(flat, start).copy_(old)
+        there.within(flat, start).copy_(new)
+        return here.within(flat, start)
+    places = torch.arange(end - start, device=old.device)
+    writer = torch.full_like(places, -1)
+    writer[there.within(places, start).flatten()] = torch.arange(new.numel(), device=old.device)
+    origin = here.within(writer, start)
+    return torch.where(origin >= 0, new.flatten()[origin.clamp(min=0)], old)
+
+
+def identity(*values: Tensor) -> tuple[Tensor, ...]:
+    """The end of a custom function, or a detach that the dispatcher did not see."""
+    return tuple(value.view_as(value) for value in values)
+
+
+def bypass(actual: Tensor, believed: Tensor) -> Tensor:
+    """A tensor that was changed behind autograd's back, which still takes it for `believed`."""
+    return actual.view_as(actual)
+
+
+def assemble(entered: Tensor, places: Sequence[Sequence[int] | None], *parts: Tensor) -> Tensor:
+    """A tensor rebuilt from numbers that left torch: each part fills its places, or all."""
+    flat = entered.flatten().clone()
+    for where, part in zip(places, parts, strict=True):
+        flat[slice(None) if where is None else list(where)] = part.flatten().to(flat)
+    return flat.view(entered.shape)
+
+
+def unknown(result: Tensor, *sources: Tensor) -> Tensor:
+    """A result of work that was not seen, such as NumPy's.
+
+    Its derivative is made up. It shows which parameters are reached, and nothing of how much.
+    """
+    reach = sum(((s - s.detach()).nan_to_num(0.0) * noise(s, 0)).sum().real for s in sources)
+    return result + (torch.as_tensor(reach).to(result) * noise(result, 1))
+
+
+def with_scalar(scalar: Tensor, op: Op, place: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator whose argument at `place` is a Python number that came from a tensor."""
+
+    def at(number: float, given: list[Any]) -> Tensor:
+        copies = substitute(given, Tensor, torch.clone)
+        return tensors_in(op(*copies[:place], number, *copies[place + 1 :], **kwargs))[0]
+
+    number = float(scalar.detach())
+    result = at(number, args)
+    if not scalar.requires_grad:
+        return result
+    step = 2.0**-10 * (abs(number) or 1.0)
+    wide = substitute(args, Tensor, lambda tensor: widen(tensor.detach()))
+    slope = (at(number + step, wide) - at(number - step, wide)) / (2 * step)
+    return result + ((scalar - scalar.detach()).to(slope) * slope).to(result.dtype)
+
+
+LOSSLESS = (overlay, identity, bypass, assemble, unknown)
+"""These have no arithmetic of their own to check."""

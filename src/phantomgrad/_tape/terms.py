@@ -1,0 +1,60 @@
+"""Split the loss into its summands."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import Trace, user_sites
+from phantomgrad._tape import sweep
+from phantomgrad._tape.model import Entry, Seeds, Tape, Value
+from phantomgrad._tape.numerics import dot
+
+_SUMS = frozenset({"add", "sub", "rsub"})
+_SCALINGS = frozenset({"mul", "div", "neg", "_to_copy", "clone", "view", "squeeze", "unsqueeze"})
+_REDUCTIONS = frozenset({"sum", "mean"})
+_GATHERINGS = frozenset({"stack", "cat"})
+
+
+@dataclass(frozen=True, eq=False)
+class Summand:
+    """The summands of the loss that one expression makes, each with its weight."""
+
+    trace: Trace
+    seeds: Seeds
+
+    @property
+    def value(self) -> float:
+        return sum(dot(weight, value.data) for value, weight in self.seeds)
+
+
+def split(tape: Tape) -> list[Summand]:
+    """Follow the roots back through sums and constant factors, as far as those go."""
+    ends: dict[Value, Tensor] = {}
+    flow = sweep.Flow(tape, [(value, seed) for value, seed in tape.roots if value.live])
+    for entry, adjoints in flow:
+        if _is_linear(tape, entry):
+            flow.send(sweep.step_back(entry, adjoints))
+        else:
+            ends.update(sweep.paired(entry.results, adjoints))
+    groups: dict[Trace, list[tuple[Value, Tensor]]] = defaultdict(list)
+    for value in sorted(ends, key=lambda value: value.maker):
+        groups[user_sites(tape.entries[value.maker].trace)].append((value, ends[value]))
+    return [Summand(trace, seeds) for trace, seeds in groups.items()]
+
+
+def _is_linear(tape: Tape, entry: Entry) -> bool:
+    call = entry.call
+    live = [value for value in call.inputs if value.live]
+    if not entry.results[0].tracked or any(value.maker < 0 for value in live):
+        return False
+    if call.name in _REDUCTIONS:  # only of a list of scalars
+        return tape.entries[live[0].maker].call.name in _GATHERINGS and _is_linear(
+            tape, tape.entries[live[0].maker]
+        )
+    if any(value.data.numel() != 1 or value.data.layout != torch.strided for value in live):
+        return False
+    if call.name in _SCALINGS:
+        return len(live) == 1 and (call.name != "div" or call.args[0] is live[0])
+    return call.name in _SUMS | _GATHERINGS

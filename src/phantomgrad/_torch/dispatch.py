@@ -1,0 +1,174 @@
+"""The dispatcher: modes, operator schemas and storages."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Op = Callable[..., Any]
+
+
+class Mode(TorchDispatchMode):
+    """Sends every operation of this thread through `handler(op, args, kwargs)`.
+
+    Unlike torch's own modes it may be removed while modes entered after it are still active.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(
+        self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+    @property
+    def active(self) -> bool:
+        return any(mode is self for mode in _python_dispatch._get_current_dispatch_mode_stack())
+
+    def install(self) -> None:
+        self.__enter__()
+
+    def remove(self) -> None:
+        if not self.active:
+            return
+        later = []
+        while (top := _python_dispatch._get_current_dispatch_mode()) is not self:
+            assert top is not None
+            later.append(top)
+            top.__exit__(None, None, None)
+        self.__exit__(None, None, None)
+        for mode in reversed(later):
+            TorchDispatchMode.__enter__(mode)
+
+
+class _Answer(TorchDispatchMode):
+    def __init__(self, op: Op, result: object) -> None:
+        super().__init__()
+        self._op, self._result = op, result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self._result if func is self._op else func(*args, **(kwargs or {}))
+
+
+def call_with_result(op: Op, args: Sequence[Any], kwargs: dict[str, Any], result: object) -> Any:
+    """Have autograd build its node for `op` around a known result, skipping the kernel."""
+    with _Answer(op, result):
+        return op(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run the auditor's own tensor work outside every mode and autocast region."""
+    with (
+        _python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def is_operator(op: Op) -> bool:
+    return isinstance(op, torch._ops.OpOverload)
+
+
+@functools.cache
+def name_of(op: Op) -> str:
+    """`add` for `aten.add.Tensor` and `aten.add_.Tensor`; `library::name` outside aten."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return str(getattr(op, "__name__", op))
+    name: str = op._schema.name.removeprefix("aten::")
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def is_builtin(op: Op) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+
+
+def is_collective(op: Op) -> bool:
+    return "c10d" in getattr(op, "namespace", "")
+
+
+def has_tag(op: Op, tag: torch.Tag) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and tag in op.tags
+
+
+def is_view(op: Op) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and bool(op.is_view)
+
+
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments under their names in the schema, with the defaults filled in."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return {}
+    formals = op._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return (
+        defaults | {formal.name: arg for formal, arg in zip(formals, args, strict=False)} | kwargs
+    )
+
+
+@functools.cache
+def written_arguments(op: Op) -> tuple[str, ...]:
+    """The arguments that the schema declares as written."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return ()
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def without_out(op: Op) -> Op | None:
+    """The overload that returns what `op` writes to its `out=` arguments, if there is one."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    formals = op._schema.arguments
+    wanted = [(a.name, str(a.type)) for a in formals if not a.is_out]
+    if len(wanted) == len(formals):
+        return None
+    for name in op.overloadpacket.overloads():
+        other: Op = getattr(op.overloadpacket, name)
+        if [(a.name, str(a.type)) for a in other._schema.arguments] == wanted:  # type: ignore[attr-defined]
+            return other
+    return None
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass, such as DTensor, implements this tensor's operations itself."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    """A number shared by all views of the same memory, for as long as that memory lives."""
+    if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
+        return None
+    key: int = tensor.untyped_storage()._cdata
+    return key
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+@functools.cache
+def result_count(op: Op) -> int | None:
+    """How many new tensors a built-in kernel returns; None for views and anything else."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op.is_view:
+        return None
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return None
+    returns = op._schema.returns
+    return len(returns) if all(str(result.type) == "Tensor" for result in returns) else None

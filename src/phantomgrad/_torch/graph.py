@@ -1,0 +1,90 @@
+"""The autograd graph: nodes, hook tables and custom functions."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+HookTable = dict[int, Callable[..., Any]]
+
+FUNCTION_BASE: type = torch.autograd.function._SingleLevelFunction
+"""`Function.apply` ends in `super().apply`, so an `apply` set here sees every call."""
+
+
+def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What `apply` on `FUNCTION_BASE` does when nothing is set there."""
+    return super(FUNCTION_BASE, function).apply(*args, **kwargs)  # type: ignore[arg-type]
+
+
+def walk(nodes: Iterable[Node | None]) -> Iterator[Node]:
+    """Every node that backward can reach from these, once each."""
+    pending = [node for node in nodes if node is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        yield node
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+
+
+def leaf_of(node: Node | None) -> Tensor | None:
+    """The tensor whose `.grad` this node fills, if it does."""
+    if type(node).__name__ != "AccumulateGrad":
+        return None
+    leaf: Tensor = node.variable  # type: ignore[union-attr]
+    return leaf
+
+
+def is_custom(node: Node) -> bool:
+    """Whether a node belongs to a custom function, in Python or C++."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+
+
+def output_count(node: Node) -> int:
+    return len(node._input_metadata)
+
+
+def node_hooks(node: Node) -> tuple[HookTable, HookTable]:
+    """The live tables of a node's Python hooks: those that run before it, and those after."""
+    tables = []
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(lambda *_: None)
+        tables.append(handle.hooks_dict_ref())
+        handle.remove()
+    return tables[0], tables[1]  # type: ignore[return-value]
+
+
+def tensor_hooks(tensor: Tensor) -> HookTable:
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks(tensor: Tensor) -> HookTable:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def saved_tensor_hook() -> object | None:
+    """The pack hook that autograd would now save tensors through, as checkpointing does."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def in_function_transform() -> bool:
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def vector_jacobian(
+    outputs: list[Tensor], inputs: list[Tensor], adjoints: list[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad`, without its argument checks or anybody's wrapper around it."""
+    grads: tuple[Tensor | None, ...] = torch.autograd.Variable._execution_engine.run_backward(
+        tuple(outputs), tuple(adjoints), False, False, tuple(inputs), True, False
+    )
+    return grads
