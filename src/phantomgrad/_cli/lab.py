@@ -4,7 +4,7 @@ import click
 
 from phantomgrad._cli.group import Commands
 
-_EXPERIMENTS = ("cycle", "life", "mnist", "minsky", "turing", "dormant", "compilers")
+_EXPERIMENTS = ("cycle", "life", "mnist", "minsky", "turing", "dormant", "defences", "compilers")
 
 
 @click.group("lab", cls=Commands, modules={name: f"lab_{name}" for name in _EXPERIMENTS})
