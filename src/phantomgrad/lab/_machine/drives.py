@@ -117,7 +117,7 @@ class AdamDrive(Switching):
         first, second = map(float, group["betas"])
         square = self._recall("max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq")
         divisor = (square / (1 - second ** max(step, 1))).sqrt() + group["eps"]
-        speed = self._recall("exp_avg") / (1 - first ** (step + 1)) / divisor
+        speed: Tensor = self._recall("exp_avg") / (1 - first ** (step + 1)) / divisor
         return speed.nan_to_num() * first / (1 - first)
 
 

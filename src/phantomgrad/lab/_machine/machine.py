@@ -100,7 +100,7 @@ class Machine:
         self._capacity = min(int(1 / torch.finfo(weight.dtype).eps) // (4 if direct else 32), 2**24)
         self._layout = plan(
             values,
-            largest,
+            1 if self._like.dtype == torch.bool else largest,
             room=room.size,
             capacity=self._capacity,
             least_copies=1 if direct else 2,
@@ -288,8 +288,8 @@ _NO_MACHINE = (
 )
 _UPSET = (
     "The machine lost its state: something pushed its weights harder than it can push back, most "
-    "likely the task's own gradient. Pass a larger level=, scale the task's loss down, or use "
-    "weights that the task relies on less."
+    "likely the task's own gradient. Scale the task's loss down, use weights that the task "
+    "relies on less, or pass a larger level=."
 )
 _UPSET_WITHOUT_LATCH = (
     "The machine lost its state: a step did not land, because of clipping, a scaled loss or the "

@@ -33,19 +33,22 @@ class Site:
     @property
     def memory(self) -> dict[str, Any]:
         """What the optimizer remembers of the parameter: nothing before its first step."""
-        return self.optimizer.state.get(self.parameter, {})
+        return dict(self.optimizer.state.get(self.parameter, {}))
 
     def weights(self) -> Tensor:
         """The elements themselves, in the autograd graph."""
-        return torch.atleast_1d(self.parameter)[self._coordinates]
+        return self._part(self.parameter)
 
     def read(self, tensor: Tensor) -> Tensor:
         """The site's part of a tensor of the parameter's shape, in float64 on the CPU."""
-        return torch.atleast_1d(tensor.detach().to_dense())[self._coordinates].cpu().double()
+        return self._part(tensor.detach().to_dense()).cpu().double()
 
     def write(self, values: Tensor) -> None:
         with torch.no_grad():
             torch.atleast_1d(self.parameter)[self._coordinates] = values.to(self.parameter)
+
+    def _part(self, tensor: Tensor) -> Tensor:
+        return (tensor if tensor.ndim else tensor[None])[self._coordinates]
 
     @cached_property
     def _coordinates(self) -> tuple[Tensor, ...]:
@@ -98,9 +101,9 @@ class Room:
 
 
 def _owner(weight: Tensor, optimizer: Optimizer) -> Tensor:
-    parameter: Tensor
     for group in optimizer.param_groups:
-        for parameter in group["params"]:
+        parameters: list[Tensor] = group["params"]
+        for parameter in parameters:
             distance = weight.data_ptr() - parameter.data_ptr()
             if parameter.device == weight.device and 0 <= distance < parameter.nbytes:
                 if not parameter.requires_grad:
