@@ -65,14 +65,14 @@ class StepAudit:
         with recorder.paused():
             with contextlib.ExitStack() as hooks:
                 with _guarded(problems):
-                    if recorder.failure is None:
+                    if recorder.ledger.failure is None:
                         tape = recorder.tape(roots, gradients)
                         watcher = Observer(recorder, roots)
                         hooks.enter_context(watcher.watching())
                         observer = watcher
                 run()
-            if recorder.failure is not None:
-                reason, trace = recorder.failure
+            if recorder.ledger.failure is not None:
+                reason, trace = recorder.ledger.failure
                 return _unchecked(
                     Unchecked(reason=f"the step was not audited: {reason}", location=locate(trace))
                 )
@@ -89,10 +89,10 @@ class StepAudit:
         report = examine(step)
         sent = [
             Unchecked(
-                reason=f"`{name}` exchanges values with other processes outside autograd",
-                location=locate(trace),
+                reason=f"`{collective.name}` exchanges values with other processes outside autograd",
+                location=locate(collective.trace),
             )
-            for name, trace in self.recorder.exchanges_reaching(step.entries)
+            for collective in self.recorder.operations.collectives_reaching(step.entries)
         ]
         return dataclasses.replace(report, unchecked=(*report.unchecked, *sent))
 

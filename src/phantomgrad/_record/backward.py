@@ -50,7 +50,7 @@ class Observer:
         ledger = self._ledger
         boundaries = {boundary.node: boundary for boundary in ledger.boundaries}
         with contextlib.ExitStack() as stack:
-            for table, value in self._recorder.hook_tables:
+            for table, value in self._recorder.events.hook_tables:
                 stack.enter_context(self._tapping(table, [value]))
             for value in ledger.leaves.values():
                 if value.leaf is not None and value.leaf.requires_grad:
@@ -76,7 +76,7 @@ class Observer:
             hazards += [Hazard("overwritten", w.trace, w.sharing) for w in watches if w.changed]
         hazards += self._ledger.swapped_leaves()
         return Backward(
-            self._gradients, self._exchanges, self._taps, hazards, tuple(self._recorder.late_taps)
+            self._gradients, self._exchanges, self._taps, hazards, tuple(self._ledger.late_taps)
         )
 
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:
@@ -122,7 +122,7 @@ class Observer:
             if any(
                 now is not None and was is not None and not same(now, was) for now, was in pairs
             ):
-                self._hazards.append(Hazard("upstream", entry.trace, entry.results))
+                self._hazards.append(Hazard("upstream", entry.trace, list(entry.results)))
 
         stack.callback(node.register_prehook(begin).remove)
         users = dict(after)
@@ -135,7 +135,7 @@ class Observer:
         """Wrap the user's hooks in a table, whose first argument is the gradient of `values`."""
         originals = dict(table)
         for key, hook in originals.items():
-            table[key] = self._tapped(hook, values, self._recorder.hook_sites.get(key))
+            table[key] = self._tapped(hook, values, self._recorder.events.hook_sites.get(key))
         try:
             yield
         finally:

@@ -12,7 +12,7 @@ from phantomgrad._frames import Trace, user_sites
 from phantomgrad._record import flow
 from phantomgrad._record.ledger import Ledger
 from phantomgrad._tape import synthetic
-from phantomgrad._tape.model import Value, call_of
+from phantomgrad._tape.model import Call, Value, call_of
 from phantomgrad._tape.numerics import is_continuous
 
 _REMEMBERED = 256  # escapes; an older one is found only by its exact number
@@ -48,8 +48,22 @@ class Escapes:
             self._by_number[number] = escape
         self.count += 1
 
-    def scalar(self, number: float) -> Value | None:
-        """The live value behind a Python number that is passed to an operator, if any."""
+    def link_scalar(self, call: Call) -> Call:
+        """The call, made to depend on the live value behind one of its Python numbers, if any."""
+        for place, arg in enumerate(() if call.random or len(call.writes) > 1 else call.args):
+            if type(arg) is float and (scalar := self._scalar(arg)) is not None:
+                args = list(call.args)
+                return call_of(synthetic.with_scalar, scalar, call.op, place, args, call.kwargs)
+        return call
+
+    def link_tensor(self, entered: Tensor) -> None:
+        """Bind a tensor just made from Python or NumPy data to the live value behind it, if any."""
+        if (value := self._tensor(entered)) is not None:
+            memory = self._ledger.memory
+            memory.write(entered, memory.hold(value), self._ledger.trace)
+            memory.bind(entered, value)
+
+    def _scalar(self, number: float) -> Value | None:
         same = self._by_number.get(number)
         computed = _digits(number) >= _COMPUTED_DIGITS
         if same is None:
@@ -62,8 +76,7 @@ class Escapes:
         data = torch.tensor(number, dtype=torch.float64, device="cpu")
         return self._assemble(data, [(None, same)])
 
-    def tensor(self, entered: Tensor) -> Value | None:
-        """The live value behind a tensor that was just made from Python or NumPy data, if any."""
+    def _tensor(self, entered: Tensor) -> Value | None:
         if not is_continuous(entered) or not entered.numel():
             return None
         data = entered.detach()

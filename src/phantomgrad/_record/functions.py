@@ -1,7 +1,7 @@
 """Bracket the forward of each `torch.autograd.Function`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class Opening:
     sources: tuple[Value, ...]
     start: int
     trace: Trace
+    connected: bool
+    """One of its own arguments requires grad, so it will get a node."""
 
     @property
     def is_checkpoint(self) -> bool:
@@ -65,7 +67,21 @@ def enter(
         random=tuple((generator, generator.get_state()) for generator in generators),
     )
     sources = tuple(slot for slot in (*slots, *keywords.values()) if isinstance(slot, Value))
-    return Opening(function, again, sources, len(ledger.entries), ledger.trace)
+    connected = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    return Opening(function, again, sources, len(ledger.entries), ledger.trace, connected)
+
+
+@contextlib.contextmanager
+def running(ledger: Ledger, opening: Opening) -> Iterator[None]:
+    outer = ledger.dead_checkpoint
+    if opening.is_checkpoint and torch.is_grad_enabled() and not opening.connected:
+        ledger.dead_checkpoint = opening.trace
+    ledger.depth += 1
+    try:
+        yield
+    finally:
+        ledger.depth -= 1
+        ledger.dead_checkpoint = outer
 
 
 def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: bool) -> None:

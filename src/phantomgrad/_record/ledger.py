@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from phantomgrad._frames import Trace
 from phantomgrad._record.memory import Binding, Block, Memory
 from phantomgrad._tape import operators, synthetic
-from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Value, call_of
+from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Tap, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, graph
@@ -35,7 +35,7 @@ class Watch:
     alias: Tensor
     value: Value
     trace: Trace
-    sharing: Sequence[Value]
+    sharing: list[Value]
     """The values that were in that memory."""
 
     @property
@@ -46,7 +46,10 @@ class Watch:
 class Ledger:
     """Reads tensors as values, and notes where the real graph parts from their data."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: int | None = None) -> None:
+        self._budget = budget
+        self.failure: tuple[str, Trace] | None = None
+        """Why and where recording was given up."""
         self.entries: list[Entry] = []
         self.memory = Memory(self.add)
         self.trace: Trace = ()
@@ -60,12 +63,33 @@ class Ledger:
         self.boundaries: list[Boundary] = []
         self.foreign: dict[Value, tuple[Trace, Sequence[Tensor]]] = {}
         self.hazards: list[Hazard] = []
+        self.late_taps: list[Tap] = []
+        self.saving: dict[object, Hazard] = {}
+        """The results whose saved tensors go through each pack hook, as under checkpointing."""
         self.watched: dict[Block, list[Watch]] = defaultdict(list)
         self._exposed: dict[Block, Watch] = {}
         # FSDP frees a parameter's storage under it once the layer has run.
         self._sharded = (
             "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
         )
+
+    def abandon(self, reason: str) -> None:
+        """Give up recording, and free what is held."""
+        self.failure = self.failure or (reason, self.trace)
+        self.memory = Memory(self.add)
+        for table in (
+            self.entries,
+            self.owners,
+            self.boundaries,
+            self.hazards,
+            self.saving,
+            self.watched,
+        ):
+            table.clear()
+
+    def check_budget(self) -> None:
+        if self._budget is not None and self.memory.bytes_held > self._budget:
+            self.abandon(f"its record would not fit in {self._budget / 2**20:,.0f} MiB of memory")
 
     def append(
         self, call: Call, results: Sequence[Value], trace: Trace, custom: Custom | None = None
@@ -131,6 +155,14 @@ class Ledger:
         self.watched[block].append(watch)
         return watch
 
+    def hold_input(self, tensor: Tensor, value: Value) -> None:
+        self.memory.hold(value)
+        # NumPy's memory cannot be resized, and may be refilled before backward reads it.
+        borrowed = not (value.live or isinstance(tensor, torch.nn.Parameter))
+        if borrowed and (storage := self.memory.block(tensor).storage) is not None:
+            if not storage.resizable():
+                self.watch(tensor, value)
+
     def expose(self, tensor: Tensor, value: Value) -> None:
         """Watch memory that NumPy can now write, also during the rest of the forward pass."""
         if (watch := self.watch(tensor, value)) is not None:
@@ -171,7 +203,10 @@ class Ledger:
         if tensor.requires_grad and node is None and self._is_source(tensor, old):
             return self._bind_leaf(tensor)
         if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
-            return None  # frozen weights are data, also an average that follows trained ones
+            # Frozen weights are data, also an average that follows trained ones.
+            if (block := self.memory.find(tensor)) and block.writes and block.writes[-1].value.live:
+                self.memory.write(tensor, self.memory.hold(self.constant(tensor)), self.trace)
+            return None
         value, writes = self.memory.contents(tensor, old)
         if value is None and node is None:
             self.memory.unbind(tensor)
@@ -209,7 +244,9 @@ class Ledger:
         value, node = binding.value, tensor.grad_fn
         building = torch.is_grad_enabled() and not self.depth
         if node is None:
-            if value.tracked and building:
+            if value.tracked and not binding.touched and self._is_by_product(value):
+                value.live = value.tracked = False
+            elif value.tracked and building:
                 cut = call_of(synthetic.identity, value)
                 binding.value = self.add(cut, tensor.detach(), False, binding.touched)
             return
@@ -228,6 +265,10 @@ class Ledger:
             call = call_of(synthetic.bypass, value, owner)
             binding.value = self.add(call, tensor.detach(), True, binding.touched)
         binding.node = node
+
+    def _is_by_product(self, value: Value) -> bool:
+        """Whether a kernel made it for its own backward, like the mean in a layer norm."""
+        return value.maker >= 0 and value is not self.entries[value.maker].results[0]
 
     def _is_alias(self, value: Value, owner: Value) -> bool:
         """Whether `value` is `owner` in all but name, as a saved tensor is once unpacked."""

@@ -64,6 +64,6 @@ def _harmless(hook: Callable[..., Any], recorder: Recorder) -> Callable[[Tensor]
         if not same(leaf.detach(), weights):
             leaf.data.copy_(weights)
         elif value is not None and leaf.grad is not None and not same(before, leaf.grad):
-            recorder.late_taps.append(Tap(value, trace, before, leaf.grad.clone()))
+            recorder.ledger.late_taps.append(Tap(value, trace, before, leaf.grad.clone()))
 
     return contained

@@ -1,6 +1,7 @@
 """Put back whatever an audited step changes: weights, gradients, buffers and random state."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Callable, Iterable, Iterator
 
@@ -46,13 +47,15 @@ class Undo:
         old = {dispatch.storage_key(tensor) for tensor in inputs}
         self._fresh.update(key for t in results if (key := dispatch.storage_key(t)) not in old)
 
-    def keep_contents(self, tensor: Tensor) -> None:
-        if dispatch.storage_key(tensor) not in self._fresh:
-            alias, copy = tensor.detach(), tensor.detach().clone()
-            self._steps.append(lambda: _restore(alias, copy))
-
-    def keep_generator(self, generator: torch.Generator, state: Tensor) -> None:
-        self._steps.append(lambda: generator.set_state(state))
+    def keep(
+        self, tensors: Iterable[Tensor], random: Iterable[tuple[torch.Generator, Tensor]] = ()
+    ) -> None:
+        """Save tensors that are about to be written, and the states of generators."""
+        for tensor in tensors:
+            if dispatch.storage_key(tensor) not in self._fresh:
+                alias = tensor.detach()
+                self._steps.append(functools.partial(_restore, alias, alias.clone()))
+        self._steps += [functools.partial(g.set_state, state) for g, state in random]
 
     def keep_memory(self, tensor: Tensor) -> None:
         """Guard against `tensor.data = other`."""
@@ -62,10 +65,10 @@ class Undo:
     def keep_buffers(self, module: torch.nn.Module) -> None:
         for part in module.modules():
             table = graph.buffer_table(part)
-            self._steps.append(lambda table=table, old=dict(table): table.update(old))  # type: ignore[misc]
+            self._steps.append(functools.partial(table.update, dict(table)))
         for buffer in module.buffers():
             self.keep_memory(buffer)
-            self.keep_contents(buffer)
+        self.keep(module.buffers())
 
     def clear_gradient(self, leaf: Tensor) -> None:
         if id(leaf) not in self._cleared:

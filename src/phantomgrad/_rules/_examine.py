@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from phantomgrad._frames import locate
-from phantomgrad._report.model import Finding, Report, Unchecked
+from phantomgrad._report.model import SEVERITIES, Finding, Report, Unchecked
 from phantomgrad._rules import _terms, gradient_hook, recompute, silent_term
 from phantomgrad._rules._step import Check, Step, line_of
 from phantomgrad._rules.precision import Precision
@@ -12,8 +12,6 @@ from phantomgrad._rules.stop_gradient import StopGradient
 from phantomgrad._rules.wrong_backward import WrongBackward
 from phantomgrad._tape import terms
 from phantomgrad._tape.sweep import Sweep
-
-_ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
 def examine(step: Step) -> Report:
@@ -32,14 +30,25 @@ def examine(step: Step) -> Report:
     summands = terms.split(step.tape)
     explained = {name for finding in findings for name in finding.params}
     findings += silent_term.check(step, summands, rounding.unmoved, explained)
-    findings.sort(key=lambda finding: _ORDER[finding.severity])
-    # One line makes one finding, under the most specific rule that fired there.
-    unique = {(f.file, f.line, frozenset(f.params)): f for f in reversed(findings)}
     return Report(
-        findings=tuple(reversed(unique.values())),
+        findings=_one_for_each_cause(findings),
         unchecked=tuple(item for item in items if isinstance(item, Unchecked)),
         terms=_terms.measure(step, summands),
     )
+
+
+def _one_for_each_cause(findings: list[Finding]) -> tuple[Finding, ...]:
+    """Gravest first. Where rules agree on a line and its parameters, the most telling one stays."""
+    kept: list[Finding] = []
+    for new in sorted(
+        findings, key=lambda f: (SEVERITIES.index(f.severity), f.rule == "silent-term")
+    ):
+        if not any(
+            (old.file, old.line) == (new.file, new.line) and set(new.params) <= set(old.params)
+            for old in kept
+        ):
+            kept.append(new)
+    return tuple(kept)
 
 
 def _blind_spots(step: Step, sweep: Sweep) -> Iterator[Unchecked]:

@@ -36,7 +36,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from phantomgrad._frames import Trace, locate
+from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location, Unchecked
 from phantomgrad._report.wording import some
 from phantomgrad._rules._step import Effect, Step, line_of
@@ -101,7 +101,7 @@ def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
     hazards = [*step.tape.hazards, *step.backward.hazards]
     causes: dict[object, list[Hazard]] = {}
     for hazard in hazards if residual else ():
-        causes.setdefault((hazard.kind, line_of(_origin(hazard))), []).append(hazard)
+        causes.setdefault((hazard.kind, line_of(hazard.trace)), []).append(hazard)
     reach = [(group[0], _reach(step, group)) for group in causes.values()]
     while residual and reach:
         # The cause that accounts for most of what is wrong, and for least of what is right.
@@ -114,7 +114,7 @@ def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
         )
         if not (effect := {name: residual.pop(name) for name in sorted(names & residual.keys())}):
             break
-        yield differs(step, locate(_origin(hazard)), effect, hazard.kind)
+        yield differs(step, locate(hazard.trace), effect, hazard.kind)
     if residual:
         yield Unchecked(
             reason=f"the gradient of {some(list(residual), 3)} differs from the replay's, "
@@ -155,15 +155,6 @@ def _residual(step: Step, done: Sweep) -> Effect:
 
 def _equal(mine: Tensor | None, real: Tensor) -> bool:
     return mine is not None and torch.equal(dense(mine), dense(real))
-
-
-def _origin(hazard: Hazard) -> Trace:
-    """For a checkpoint, the stack at the call to it rather than inside its function."""
-    if hazard.kind == "recomputed":
-        for depth, site in enumerate(hazard.trace):
-            if site[2] == "torch.utils.checkpoint":
-                return hazard.trace[depth:]
-    return hazard.trace
 
 
 def _reach(step: Step, hazards: list[Hazard]) -> set[str]:

@@ -48,6 +48,7 @@ from phantomgrad._tape import nudge, replay, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, scramble, single
 from phantomgrad._tape.sweep import Visit
+from phantomgrad._torch import dispatch
 
 _AMPLIFIED = 16
 """Honest code keeps |adjoint * result| below the loss; a large constant puts it 500 times above."""
@@ -214,7 +215,9 @@ class Rounding:
             message="rounding erases this value from the loss, but its gradient remains",
             location=cause.location,
             label=f"its operand moves with the weights, and {number(out)} comes out all the same",
-            why=(
+            why=f"it is lost inside `{call.name}`, which passes the gradient on"
+            if not dispatch.is_builtin(call.op)
+            else (
                 f"`{call.name}` works with numbers as large as {number(largest)}, where "
                 f"{dtype_name(result)} values are {number(spacing)} apart, so the change rounds away"
             ),

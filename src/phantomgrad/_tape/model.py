@@ -86,7 +86,7 @@ class Hazard:
 
     kind: Literal["overwritten", "recomputed", "upstream"]
     trace: Trace
-    values: Sequence[Value]
+    values: list[Value]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ Point = Mapping[Value, Tensor]
 """Contents, changes or gradients for some of a call's inputs."""
 
 # A kernel may compute in less precision than it returns, so no one step suits all.
-_STEPS = (2.0**-16, 2.0**-24, 2.0**-10, 2.0**-7, 2.0**-4)
+_STEPS = (2.0**-16, 2.0**-24, 2.0**-13, 2.0**-10, 2.0**-7, 2.0**-4)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Verdict:
     measured: float
     kinked: bool = False
     """The slopes on the two sides differ, so more than one gradient is right."""
+
+
+class _Reading(NamedTuple):
+    slope: float
+    bend: float
+    """How far the slopes on the two sides differ."""
+    blur: float
+    """How far rounding may have moved the slope."""
 
 
 class Probe:
@@ -58,7 +67,7 @@ class Probe:
         claimed = sum(
             dot(finite(claim[v]), change) for v, change in direction.items() if v in claim
         )
-        slopes: list[tuple[float, float]] = []
+        readings: list[_Reading] = []
         for step in _STEPS:
             if step < self._eps:
                 continue
@@ -69,15 +78,14 @@ class Probe:
             if sharp and abs(slope - claimed) <= allowed + blur:
                 return Verdict(True, claimed, slope)
             if math.isfinite(slope):
-                slopes.append((slope, bend))
-        for index, (slope, bend) in enumerate(slopes):
-            steady = any(
-                abs(other - slope) <= 0.1 * abs(slope - claimed) for other, _ in slopes[:index]
-            )
-            if abs(slope - claimed) > allowed and (steady or (slope == 0 and self._eps < 1e-10)):
-                bends = [bend for _, bend in slopes[: index + 1]]
-                return Verdict(False, claimed, slope, min(bends) > 0.05 * abs(slope - claimed))
-        return Verdict(None, claimed, slopes[0][0] if slopes else math.nan)
+                readings.append(_Reading(slope, bend, blur))
+        for reading in readings:
+            error = abs(reading.slope - claimed)
+            echoes = [r for r in readings if abs(r.slope - reading.slope) <= 0.1 * error]
+            if error > allowed + reading.blur and (len(echoes) > 1 or reading.slope == 0):
+                kinked = min(echo.bend for echo in echoes) > 0.05 * error
+                return Verdict(False, claimed, reading.slope, kinked)
+        return Verdict(None, claimed, readings[0].slope if readings else math.nan)
 
     def measure(self, value: Value) -> Tensor:
         """The gradient of one small real input, element by element."""
@@ -91,18 +99,16 @@ class Probe:
         return [point.get(value, value.data) for value in self._call.inputs]
 
     def _results(self, point: Point) -> list[Tensor]:
-        return [dense(result) for result in replay.run_wide(self._call, self._inputs(point))]
+        """The results that have an adjoint."""
+        results = replay.run_wide(self._call, self._inputs(point))
+        pairs = zip(results, self._adjoints, strict=False)
+        return [dense(result) for result, adjoint in pairs if adjoint is not None]
 
     def _weighted(self, results: Sequence[Tensor]) -> list[Tensor]:
+        adjoints = [dense(adjoint) for adjoint in self._adjoints if adjoint is not None]
         return [
             torch.where(centre.isfinite() & (adjoint != 0), adjoint.conj() * result, 0)
-            for adjoint, centre, result in zip(
-                [a if a is None else dense(a) for a in self._adjoints],
-                self._centre,
-                results,
-                strict=False,
-            )
-            if adjoint is not None
+            for adjoint, centre, result in zip(adjoints, self._centre, results, strict=True)
         ]
 
     def _change(self, direction: Point, step: float) -> float:

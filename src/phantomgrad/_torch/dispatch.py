@@ -12,6 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 Op = Callable[..., Any]
 
+WRAP_AS_SUBCLASS = "_make_subclass"
+"""The static method of `Tensor` by which `nn.Parameter(data)` makes its result."""
+
 
 class Mode(TorchDispatchMode):
     """Sends every operation of this thread through `handler(op, args, kwargs)`.

@@ -1,0 +1,142 @@
+"""Record what no dispatch mode is told of: hooks, custom functions, and numbers leaving torch."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from phantomgrad import _frames
+from phantomgrad._frames import Trace
+from phantomgrad._record import functions
+from phantomgrad._record.escapes import Escapes
+from phantomgrad._record.ledger import Ledger
+from phantomgrad._record.operations import Operations
+from phantomgrad._record.patches import patched
+from phantomgrad._tape import synthetic
+from phantomgrad._tape.model import Hazard, Value, call_of
+from phantomgrad._torch import dispatch, graph
+
+
+class Events:
+    """Wraps a few of torch's methods. Each still does exactly what it did."""
+
+    def __init__(self, ledger: Ledger, escapes: Escapes, operations: Operations) -> None:
+        self._ledger, self._escapes, self._operations = ledger, escapes, operations
+        self.hook_tables: list[tuple[graph.HookTable, Value]] = []
+        self.hook_sites: dict[int, Trace] = {}
+        """Where each tensor hook was registered, by its key in its table."""
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        notices: list[tuple[type, str, Callable[..., None]]] = [
+            (Tensor, "__float__", self._left),
+            (Tensor, "tolist", self._left),
+            (Tensor, "numpy", self._exposed),
+            (Tensor, "data_ptr", self._pointed_at),
+            (Tensor, "detach_", self._detached),
+            (Tensor, "register_hook", self._hooked),
+            (saved_tensors_hooks, "__enter__", self._saving),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, notice in notices:
+                stack.enter_context(
+                    patched(owner, name, self._noticing(getattr(owner, name), notice))
+                )
+            wrap = self._noticing(getattr(Tensor, dispatch.WRAP_AS_SUBCLASS), self._wrapped)
+            stack.enter_context(patched(Tensor, dispatch.WRAP_AS_SUBCLASS, staticmethod(wrap)))
+            apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
+            stack.enter_context(patched(graph.FUNCTION_BASE, "apply", apply))
+            yield
+
+    def _listening(self) -> bool:
+        operations = self._operations
+        return (
+            not torch.compiler.is_compiling()
+            and threading.get_ident() == operations.thread
+            and not (self._ledger.failure or graph.in_function_transform())
+            and operations.mode.active  # it is not while an operator or this module is at work
+        )
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[None]:
+        self._ledger.trace = _frames.capture()
+        try:
+            with dispatch.unobserved():
+                yield
+        except Exception as error:
+            self._ledger.abandon(f"recording failed with {error!r}")
+
+    def _noticing(self, method: Callable[..., Any], notice: Callable[..., None]) -> Any:
+        @functools.wraps(method)
+        def noticed(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if self._listening():
+                with self._event():
+                    notice(result, *args)
+            return result
+
+        return noticed
+
+    def _live(self, tensor: Tensor) -> Value | None:
+        if dispatch.is_wrapper(tensor) or not self._ledger.may_be_live(tensor):
+            return None
+        value = self._ledger.read(tensor)
+        return value if value.live else None
+
+    def _left(self, _: object, tensor: Tensor) -> None:
+        if value := self._live(tensor):
+            self._escapes.leave(value)
+
+    def _exposed(self, _: object, tensor: Tensor) -> None:
+        if value := self._live(tensor):
+            self._escapes.leave(value)
+            self._ledger.expose(tensor, value)
+
+    def _pointed_at(self, _: object, tensor: Tensor) -> None:
+        # Outside a custom function an address is only asked for to compare it.
+        if self._ledger.depth and self._live(tensor):
+            self._escapes.count += 1
+
+    def _detached(self, _: object, tensor: Tensor) -> None:
+        if binding := self._ledger.memory.binding(tensor):
+            binding.touched = self._ledger.trace
+
+    def _wrapped(self, result: Tensor, _: type, data: Tensor, *rest: object) -> None:
+        """`nn.Parameter(data)` makes a new leaf."""
+        if data.grad_fn is not None and (value := self._live(data)):
+            cut = self._ledger.add(call_of(synthetic.identity, value), result.detach(), False)
+            self._ledger.memory.bind(result, cut)
+
+    def _hooked(self, handle: Any, tensor: Tensor, *rest: object) -> None:
+        self.hook_sites[handle.id] = self._ledger.trace
+        table = graph.tensor_hooks(tensor)
+        if len(table) == 1 and not tensor.is_leaf and (value := self._live(tensor)):
+            self.hook_tables.append((table, value))
+
+    def _saving(self, _: object, hooks: saved_tensors_hooks) -> None:
+        self._ledger.saving.setdefault(
+            hooks.pack_hook, Hazard("recomputed", self._ledger.trace, [])
+        )
+
+    def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ledger, opening = self._ledger, None
+        if self._listening():
+            casts = functions.autocast_settings()
+            with self._event():
+                opening = functions.enter(ledger, function, args, kwargs, casts)
+        if opening is None:
+            return graph.apply_function(function, args, kwargs)
+        escapes, collectives = self._escapes.count, len(self._operations.collectives)
+        with functions.running(ledger, opening):
+            result = graph.apply_function(function, args, kwargs)
+        if not ledger.failure:
+            with self._event():
+                seen = self._escapes.count == escapes
+                local = len(self._operations.collectives) == collectives
+                functions.leave(ledger, opening, result, seen=seen, local=local)
+        return result

@@ -1,0 +1,388 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from audit.kit import ALL, BODY, Net, Programs, assert_clean, assert_found, audit, name_of
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import phantomgrad as pg
+
+programs = Programs()
+RULE = "stop-gradient"
+
+
+@programs.faulty(RULE, BODY, "a straight-through estimator")
+def straight_through(net):
+    h = net.hidden()
+    return net.loss(h + (h.round() - h).detach())  # here
+
+
+@programs.faulty(RULE, ALL, "a policy ratio")
+def ratio_to_itself(net):
+    logp = net.logits().log_softmax(-1)[:, 0]
+    return (torch.exp(logp - logp.detach()) * net.x[:, 0]).mean()  # here
+
+
+@programs.faulty(RULE, ALL, "a detached target")
+def detached_target(net):
+    q = net.logits()
+    return F.mse_loss(q[:, 0], 0.9 * q[:, 1].detach())  # here
+
+
+@programs.faulty(RULE, {"head.weight"})
+def faint_detached_penalty(net):
+    return net.loss() + 1e-7 * net.head.weight.detach().square().sum()  # here
+
+
+@programs.faulty(RULE, {"head.weight"})
+def through_data(net):
+    weight = net.head.weight.data  # here
+    return net.loss() + weight.norm()
+
+
+@programs.faulty(RULE, BODY)
+def block_under_no_grad(net):
+    with torch.no_grad():  # here
+        hidden = net.hidden()
+    return net.loss(hidden)
+
+
+@programs.faulty(RULE, BODY)
+def decorated_with_no_grad(net):
+    @torch.no_grad()  # here
+    def encode():
+        return net.hidden()
+
+    return net.loss(encode())
+
+
+@programs.faulty(RULE, BODY)
+def under_inference_mode(net):
+    with torch.inference_mode():  # here
+        hidden = net.hidden()
+    return net.loss(hidden.clone())
+
+
+@programs.faulty(RULE, BODY)
+def detached_in_place(net):
+    hidden = net.hidden()
+    hidden.detach_()  # here
+    return net.loss(hidden)
+
+
+@programs.faulty(RULE, BODY)
+def made_a_new_leaf(net):
+    hidden = net.hidden().detach().requires_grad_()  # here
+    return net.loss(hidden)
+
+
+@programs.faulty(RULE, BODY)
+def wrapped_in_a_new_parameter(net):
+    return net.loss(nn.Parameter(net.hidden()))  # here
+
+
+@programs.faulty(RULE, BODY)
+def copied_by_torch_tensor(net):
+    return net.loss(torch.tensor(net.hidden()))  # here
+
+
+@programs.faulty(RULE, {"head.bias"})
+def rebuilt_from_round_numbers(net):
+    angle = net.head.bias[0] - net.head.bias.new_tensor(net.first_bias)
+    c, s = angle.cos(), angle.sin()
+    return net.loss() + (torch.tensor([[c, -s], [s, c]]) * net.x[:2, :2]).sum()  # here
+
+
+@programs.faulty(RULE, BODY)
+def item_added(net):
+    return net.loss() + net.hidden().square().mean().item()  # here
+
+
+@programs.faulty(RULE, BODY)
+def item_scaled_in_python(net):
+    penalty = net.hidden().square().mean().item()  # here
+    weighted = 0.3 * math.sqrt(penalty)
+    return net.loss() + weighted
+
+
+@programs.faulty(RULE, {"body.weight"})
+def items_summed_in_a_helper(net):
+    def penalty():
+        total = 0.0
+        for row in net.body.weight:
+            total += row.norm().item()  # here
+        return total
+
+    return net.loss() + 0.01 * penalty()
+
+
+@programs.faulty(RULE, BODY)
+def item_as_a_divisor(net):
+    h = net.hidden()
+    return net.loss(h / h.std().item())  # here
+
+
+@programs.faulty(RULE, BODY)
+def through_a_list(net):
+    rows = net.hidden().tolist()  # here
+    return net.loss(torch.tensor(rows))
+
+
+@programs.faulty(RULE, BODY)
+def through_numpy_unchanged(net):
+    array = net.hidden().detach().numpy()  # here
+    return net.loss(torch.from_numpy(array))
+
+
+@programs.faulty(RULE, BODY)
+def computed_in_numpy(net):
+    array = net.hidden().detach().numpy()  # here
+    smooth = np.cumsum(array, axis=1) / 3
+    return net.loss(torch.from_numpy(smooth))
+
+
+@programs.faulty(RULE, BODY)
+def metric_in_numpy(net):
+    def spread(h):
+        return np.linalg.norm(h.detach().numpy())  # here
+
+    return net.loss() + spread(net.hidden())
+
+
+@programs.faulty(RULE, BODY)
+def overwritten_through_data(net):
+    h = net.body(net.x)
+    h.data.copy_(h.data.sign())  # here
+    return net.loss(h)
+
+
+@programs.faulty(RULE, BODY)
+def data_replaced(net):
+    h = net.body(net.x)
+    h.data = (h.data > 0).float()  # here
+    return net.loss(h)
+
+
+@programs.faulty(RULE, BODY)
+def clamped_under_no_grad(net):
+    h = net.body(net.x)
+    with torch.no_grad():
+        h.clamp_(-0.3, 0.3)  # here
+    return net.loss(h)
+
+
+@programs.faulty(RULE, BODY)
+def part_scaled_through_data(net):
+    h = net.body(net.x)
+    h.data[:, :2] *= 3  # here
+    return net.loss(h)
+
+
+@programs.faulty(RULE, BODY)
+def clipped_through_numpy(net):
+    h = net.body(net.x)
+    array = h.detach().numpy()  # here
+    np.clip(array, -0.3, 0.3, out=array)
+    return net.loss(h)
+
+
+@programs.faulty(RULE, {"body.weight", "body.bias", "head.weight"})
+def gradient_penalty_without_a_graph(net):
+    x = net.x.clone().requires_grad_()
+    out = net.head(net.body(x).tanh())
+    (slope,) = torch.autograd.grad(out.sum(), x, retain_graph=True)  # here
+    return F.cross_entropy(out, net.y) + slope.square().sum()
+
+
+@programs.faulty(RULE, BODY)
+def written_into_a_buffer(net):
+    out = torch.zeros(10, 8)
+    for row, h in enumerate(net.hidden()):
+        out[row] = h.detach()  # here
+    return net.loss(out)
+
+
+@programs.faulty(RULE, BODY)
+def detached_statistics(net):
+    h = net.hidden()
+    return net.loss((h - h.mean(0).detach()) * 2)  # here
+
+
+@programs.faulty(RULE, BODY)
+def detached_in_a_reentrant_checkpoint(net):
+    def block(h):
+        return h * h.detach()  # here
+
+    return net.loss(checkpoint(block, net.hidden(), use_reentrant=True))
+
+
+@programs.faulty(RULE, BODY)
+def detached_under_autocast(net):
+    with torch.autocast("cpu", torch.bfloat16):
+        h = net.hidden()
+        return net.loss() + 1e-3 * h.detach().float().square().mean()  # here
+
+
+@programs.honest
+def detached_maximum(net):
+    z = net.logits()
+    return F.cross_entropy(z - z.amax(1, keepdim=True).detach(), net.y)
+
+
+@programs.honest
+def detached_maximum_in_bfloat16(net):
+    with torch.autocast("cpu", torch.bfloat16):
+        z = net.logits()
+        weights = (z - z.amax(1, keepdim=True).detach()).exp()
+        return (weights / weights.sum(1, keepdim=True))[:, 0].sum()
+
+
+@programs.honest
+def detached_maximum_when_sure_of_every_answer(net):
+    z = net.logits() + 16 * F.one_hot(net.y, 4)
+    return F.cross_entropy(z - z.amax(1, keepdim=True).detach(), net.y)
+
+
+@programs.honest
+def maximum_detached_on_two_lines(net):
+    z = net.logits()
+    inner = (z - z.max().detach()).exp().sum().log()
+    return inner + z.max().detach()
+
+
+@programs.honest
+def maximum_as_a_python_number(net):
+    z = net.logits()
+    top = z.max().item()
+    return (z - top).exp().sum().log() + top
+
+
+@programs.honest
+def scale_that_normalising_removes(net):
+    h = net.hidden()
+    return net.loss(F.normalize(h / h.abs().max().detach()))
+
+
+@programs.honest
+def surrogate_with_the_exact_gradient(net):
+    h = net.hidden()
+    exact = h.square().detach()
+    surrogate = h * h
+    return net.loss(exact + surrogate - surrogate.detach())
+
+
+@programs.honest
+def discrete_choices(net):
+    z = net.logits()
+    labels, sure = z.detach().argmax(1), (z.detach().softmax(1).amax(1) > 0.3).float()
+    return (F.cross_entropy(z, labels, reduction="none") * sure * z.detach().sign()[:, 0]).mean()
+
+
+@programs.honest
+def logging_beside_computed_constants(net):
+    def layer():
+        h = net.hidden()
+        return h, {"mean": h.mean().item(), "all": h.detach().numpy().copy()}
+
+    h, stats = layer()
+    history = [stats["mean"], h.tolist()]
+    print(history, h)
+    noise = torch.from_numpy(np.random.default_rng(0).normal(size=(10, 8))).float()
+    return net.loss(h / math.sqrt(7) + noise)
+
+
+@programs.honest
+def matching_in_numpy(net):
+    z = net.logits()
+    order = np.argsort(z.detach().numpy()[:, 0])
+    weights = np.eye(10, dtype=np.float32)[order]
+    count = int(z.abs().sum().item())
+    return F.cross_entropy(torch.from_numpy(weights) @ z[order], net.y) * (1 / (count + 0.37))
+
+
+@programs.honest
+def teacher_that_follows_the_student(net):
+    teacher = copy.deepcopy(net).requires_grad_(False)
+    with torch.no_grad():
+        for slow, fast in zip(teacher.parameters(), net.parameters(), strict=True):
+            slow.lerp_(fast * 1.5, 0.1)
+        target = teacher.logits()
+    return F.mse_loss(net.logits(), target)
+
+
+@programs.honest
+def weights_projected_before_use(net):
+    net.body.weight.data.clamp_(-0.2, 0.2)
+    with torch.no_grad():
+        net.head.weight.div_(net.head.weight.norm())
+    return net.loss()
+
+
+@programs.honest
+def gradient_penalty(net):
+    x = net.x.clone().requires_grad_()
+    out = net.head(F.layer_norm(F.gelu(net.body(x)), (8,))).softmax(1)
+    (slope,) = torch.autograd.grad(out[:, 0].sum(), x, create_graph=True)
+    return slope.square().sum()
+
+
+@programs.honest
+def adversarial_input(net):
+    x = net.x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(net.loss(net.body(x)), x)
+    return net.loss(net.body(net.x + 0.1 * slope.sign()))
+
+
+@programs.honest
+def function_transforms(net):
+    slopes = torch.func.vmap(torch.func.grad(lambda x: net.body(x).tanh().sum()))(net.x)
+    return slopes.square().sum() + net.loss()
+
+
+@programs.honest
+def views_written_in_place(net):
+    h = net.body(net.x)
+    left, early = h[:, :4], h.t()[1:5:2]
+    left.mul_(2).sin_()
+    h[0] = 0
+    h.diagonal().add_(h[:8, 7].clone())
+    h.t_().unsqueeze_(0)
+    return net.loss(h[0].t()) + early.sum() + left.as_strided((2, 2), (1, 3), 2).square().sum()
+
+
+@programs.honest
+def buffer_filled_in_a_loop(net):
+    out, state = torch.empty(10, 8), torch.zeros(8)
+    for row, h in enumerate(net.hidden()):
+        out[row] = state = (state + h).tanh()
+    return net.loss(out)
+
+
+def test_spectral_norm_is_a_note():
+    torch.manual_seed(0)
+    layer, x = nn.utils.spectral_norm(nn.Linear(6, 6)), torch.randn(4, 6)
+    report = pg.audit(lambda: layer(x).square().sum(), layer)
+    assert [(f.rule, f.severity) for f in report.findings] == [(RULE, "note")]
+    assert report.ok
+
+
+def test_gap_is_the_missing_gradient():
+    net = Net()
+    report = pg.audit(lambda: net.loss() + 3 * net.head.weight[1, 2:4].detach().sum(), net)
+    (affected,) = report.findings[0].affected
+    assert affected.norm == pytest.approx(3 * math.sqrt(2))
+    assert (affected.count, affected.box) == (2, ((1, 2), (2, 4)))
+
+
+@pytest.mark.parametrize("fault", programs.faults, ids=name_of)
+def test_fault_is_reported_at_its_line(fault):
+    assert_found(fault)
+
+
+@pytest.mark.parametrize("program", programs.sound, ids=name_of)
+def test_honest_program_has_no_findings(program):
+    assert_clean(audit(program))
