@@ -28,6 +28,10 @@ def capture(frame: FrameType | None = None) -> Trace:
     return tuple(sites)
 
 
+def is_auditor_file(filename: str) -> bool:
+    return Path(filename).is_relative_to(_PACKAGE) and not is_user_file(filename)
+
+
 @functools.cache
 def is_user_file(filename: str) -> bool:
     """False for torch, the standard library and the auditor. The lab counts as user code."""

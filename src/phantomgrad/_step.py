@@ -65,6 +65,7 @@ class StepAudit:
         with recorder.paused():
             with contextlib.ExitStack() as hooks:
                 with _guarded(problems):
+                    recorder.compiled.check_routes()
                     if recorder.ledger.failure is None:
                         tape = recorder.tape(roots, gradients)
                         watcher = Observer(recorder, roots)
@@ -93,6 +94,13 @@ class StepAudit:
                 location=locate(collective.trace),
             )
             for collective in self.recorder.operations.collectives_reaching(step.entries)
+        ]
+        sent += [
+            Unchecked(
+                reason="a gradient is taken through this compiled code, and then counts as data",
+                location=locate(trace),
+            )
+            for trace in self.recorder.compiled.unseen_gradients
         ]
         return dataclasses.replace(report, unchecked=(*report.unchecked, *sent))
 

@@ -15,7 +15,7 @@ from phantomgrad import _frames
 from phantomgrad._frames import Trace
 from phantomgrad._record.ledger import Boundary
 from phantomgrad._record.recorder import Recorder
-from phantomgrad._tape.model import Backward, Exchange, Hazard, Tap, Value
+from phantomgrad._tape.model import Backward, Exchange, Hazard, Region, Tap, Value
 from phantomgrad._tape.numerics import dense, same
 from phantomgrad._tape.sweep import paired
 from phantomgrad._torch import dispatch, graph
@@ -39,6 +39,7 @@ class Observer:
     def __init__(self, recorder: Recorder, roots: Sequence[Tensor]) -> None:
         self._recorder, self._ledger = recorder, recorder.ledger
         self._nodes = list(graph.walk(root.grad_fn for root in roots))
+        self._runs = recorder.compiled.runs
         self._gradients: dict[int, Tensor] = {}
         self._exchanges: dict[int, Exchange] = {}
         self._taps: list[Tap] = []
@@ -47,6 +48,14 @@ class Observer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._watching_nodes())
+            for run in self._runs:
+                stack.enter_context(run.enclosure.watching())
+            yield
+
+    @contextlib.contextmanager
+    def _watching_nodes(self) -> Iterator[None]:
         ledger = self._ledger
         boundaries = {boundary.node: boundary for boundary in ledger.boundaries}
         with contextlib.ExitStack() as stack:
@@ -70,13 +79,37 @@ class Observer:
                     self._bracket(stack, node, boundaries[node], after)
             yield
 
+    def _compiled_exchanges(self) -> dict[Region, Exchange]:
+        """Collect what compiled graphs did, and watch their twins do the same."""
+        regions = {}
+        for run in self._runs:
+            region, exchange = run.region, run.exchange()
+            if exchange is None:
+                continue
+            if region.twin is None:
+                self._exchanges[region.exits[0].index] = exchange
+                continue
+            regions[region] = exchange
+            if roots := run.twin_roots():
+                self._nodes = list(graph.walk(root.grad_fn for root, _ in roots))
+                outputs, seeds = map(list, zip(*roots, strict=True))
+                with self._watching_nodes():
+                    graph.vector_jacobian(outputs, list(run.twin_leaves), seeds, retain=True)
+        return regions
+
     def result(self) -> Backward:
+        regions = self._compiled_exchanges()
         hazards = list(self._hazards)
         for watches in self._ledger.watched.values():
             hazards += [Hazard("overwritten", w.trace, w.sharing) for w in watches if w.changed]
         hazards += self._ledger.swapped_leaves()
         return Backward(
-            self._gradients, self._exchanges, self._taps, hazards, tuple(self._ledger.late_taps)
+            self._gradients,
+            self._exchanges,
+            self._taps,
+            hazards,
+            tuple(self._ledger.late_taps),
+            regions,
         )
 
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:

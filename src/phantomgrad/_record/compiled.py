@@ -13,7 +13,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,27 +21,25 @@ from torch import Tensor
 from phantomgrad._frames import Trace
 from phantomgrad._record import functions
 from phantomgrad._record.enclosure import Edge, Enclosure, edge_of
+from phantomgrad._record.events import Events
 from phantomgrad._record.ledger import Ledger, Watch
 from phantomgrad._record.twin import twin_of
 from phantomgrad._record.undo import Undo, generators_for, random_state_kept
 from phantomgrad._tape import synthetic
-from phantomgrad._tape.model import Call, Custom, Entry, Region, Value, call_of, tensors_in
+from phantomgrad._tape.model import (
+    Call,
+    Custom,
+    Entry,
+    Exchange,
+    Region,
+    Value,
+    call_of,
+    tensors_in,
+)
 from phantomgrad._tape.numerics import is_continuous
+from phantomgrad._tape.sweep import paired
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, dynamo, graph
-
-
-class Host(Protocol):
-    """The recorder, as far as compiled calls need it."""
-
-    ledger: Ledger
-    failure: tuple[str, Trace] | None
-    hook_sites: dict[int, Trace]
-    mode: dispatch.Mode
-
-    def listening(self) -> bool: ...
-    def event(self) -> contextlib.AbstractContextManager[None]: ...
-    def paused(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +50,21 @@ class Run:
     enclosure: Enclosure
     sources: Sequence[Value]
     """The value behind each of the enclosure's inputs."""
-    rehearsal: tuple[Sequence[Tensor], Sequence[Tensor]] | None
-    """The twin's results and leaves, if it has hooks or custom functions to be watched."""
+    twin_results: Sequence[Tensor] = ()
+    """Kept only if the twin has hooks or custom functions, which must be seen at work."""
+    twin_leaves: Sequence[Tensor] = ()
+
+    def exchange(self) -> Exchange | None:
+        """What the last watched backward pass did here, if it came by."""
+        received = self.enclosure.received
+        if all(grad is None for grad in received):
+            return None
+        returned = paired(self.sources, self.enclosure.returned)
+        return Exchange(received, [pair for pair in returned if pair[0].tracked], nested=False)
+
+    def twin_roots(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = zip(self.twin_results, self.enclosure.received, strict=False)
+        return [(result, g) for result, g in pairs if g is not None and result.requires_grad]
 
 
 @dataclass(eq=False)
@@ -90,17 +101,18 @@ class _Collective(Exception):
 
 
 class CompiledCalls:
-    def __init__(self, host: Host, undo: Undo | None) -> None:
-        self._host, self._undo = host, undo
+    def __init__(self, ledger: Ledger, events: Events, mode: dispatch.Mode, undo: Undo | None):
+        self._ledger, self._events, self._mode, self._undo = ledger, events, mode, undo
         self._in_twin = False
         self._talks = False
         self.runs: list[Run] = []
         self.unseen_gradients: dict[Trace, None] = {}
         """Compiled calls whose backward ran as a part of the forward pass."""
 
-    def __call__(self, compiled: dynamo.Graph, args: tuple[Any, ...]) -> Any:
-        host = self._host
-        if not host.mode.active:  # another thread's call
+    def call(self, paused: dynamo.Pause, compiled: dynamo.Graph, args: tuple[Any, ...]) -> Any:
+        """Run a compiled graph for the user, and record it."""
+        events = self._events
+        if not self._mode.active:  # another thread's call
             return compiled.compiled(*args)
         if compiled.is_eager:
             return twin_of(compiled)(*args)
@@ -109,33 +121,39 @@ class CompiledCalls:
         opening = _Opening(compiled, args, dynamo.call_site(), functions.autocast_settings())
         twin = None
         if self._undo is not None:
-            with host.event():
-                for place in _writable(opening):
-                    self._undo.keep_contents(args[place])
-        if recording := host.listening():
-            with host.event():
+            with events.event():
+                self._undo.keep(args[place] for place in _writable(opening))
+        if recording := events.listening():
+            with events.event():
                 self._enter(opening)
-            if host.listening() and any(value.live for value in opening.values.values()):
+            if events.listening() and any(value.live for value in opening.values.values()):
                 twin = self._run_twin(opening)
-        with host.paused():
+        with paused():
             results = compiled.compiled(*args)
-        if recording and not host.failure:
-            with host.event():
+        if recording and not self._ledger.failure:
+            with events.event():
                 self._leave(opening, twin, [*results, *args])
         return results
 
+    def check_routes(self) -> None:
+        """Give up on a step whose gradient will enter a compiled graph where nothing watches."""
+        for run in self.runs:
+            if run.enclosure.is_bypassed and self._host.failure is None:
+                reason = "a view that compiled code returned is changed in place"
+                self._host.failure = (reason, run.region.trace)
+
     def _refuse(self, opening: _Opening, reason: str) -> None:
-        self._host.failure = (reason, opening.trace)
+        self._self._ledger.failure = (reason, opening.trace)
 
     def _enter(self, opening: _Opening) -> None:
-        ledger, args = self._host.ledger, opening.args
+        ledger, args = self._ledger, opening.args
         ledger.trace = opening.trace
         tensors = {place: arg for place, arg in enumerate(args) if isinstance(arg, Tensor)}
         for tensor in tensors.values():
             if dispatch.is_wrapper(tensor) or dispatch.storage_key(tensor) is None:
-                return self._refuse(opening, f"compiled code is given a {type(tensor).__name__}")
+                return ledger.abandon(f"compiled code is given a {type(tensor).__name__}")
         if opening.graph.holds_tensors and torch.is_grad_enabled():
-            return self._refuse(opening, "compiled code has tensors built into it")
+            return ledger.abandon("compiled code has tensors built into it")
         generators = generators_for(tensor.device for tensor in tensors.values())
         opening.random = tuple((generator, generator.get_state()) for generator in generators)
         opening.layouts = [Geometry.of(arg) if isinstance(arg, Tensor) else None for arg in args]
@@ -150,12 +168,12 @@ class CompiledCalls:
 
     def _run_twin(self, opening: _Opening) -> _Twin | None:
         """Record the twin. None if there is none, or it cannot run."""
-        host, ledger = self._host, self._host.ledger
+        events, ledger = self._events, self._ledger
         self._talks = opening.graph.module is None and _is_distributed()
         if opening.graph.module is None or opening.graph.holds_tensors:
             return None
         copies, leaves, entrances = list(opening.args), [], []
-        with host.event():
+        with events.event():
             for place, source in opening.values.items():
                 leaf = copies[place].detach().requires_grad_(copies[place].requires_grad)
                 with torch.enable_grad():
@@ -167,7 +185,7 @@ class CompiledCalls:
                     value = ledger.add(call, copy.detach(), source.tracked, opening.trace)
                     self._bind(copy, value, opening.trace)
                     entrances.append(ledger.entries[-1])
-        marks = (len(ledger.boundaries), len(host.hook_sites))
+        marks = (len(ledger.boundaries), len(events.hook_sites))
         self._in_twin = True
         try:
             with random_state_kept(), _isolated():
@@ -178,12 +196,12 @@ class CompiledCalls:
             return None
         finally:
             self._in_twin = False
-        is_plain = marks == (len(ledger.boundaries), len(host.hook_sites))
+        is_plain = marks == (len(ledger.boundaries), len(events.hook_sites))
         return _Twin(entrances, leaves, [*results, *copies], states, is_plain)
 
     def _leave(self, opening: _Opening, twin: _Twin | None, tensors: list[Any]) -> None:
         """Put the results on the tape. `tensors` are the results, and then the arguments."""
-        ledger, args = self._host.ledger, opening.args
+        ledger, args = self._ledger, opening.args
         ledger.trace = opening.trace
         count = len(tensors) - len(args)
         written = self._written(opening)
@@ -193,6 +211,7 @@ class CompiledCalls:
         slots = [slot for slot in slots if is_continuous(tensors[slot])]
         if self._undo is not None:
             self._undo.made(tensors_in(tensors[:count]), tensors_in(args))
+        ledger.check_budget()
         for place in written:
             if ledger.memory.block(args[place]).writes:
                 contents = ledger.memory.hold(ledger.constant(args[place]))
@@ -216,10 +235,10 @@ class CompiledCalls:
             return None
         enclosure = Enclosure(list(opening.edges.values()), outputs)
         if not enclosure.is_closed:
-            return self._refuse(opening, "compiled code has tensors built into it")
+            return ledger.abandon("compiled code has tensors built into it")
         self._hide_backward(enclosure, opening.trace)
         region = Region(opening.trace, exits, again)
-        rehearsal = None
+        rehearsal: tuple[Sequence[Tensor], ...] = ()
         if twin is not None:
             now = [generator.get_state() for generator, _ in opening.random]
             eager = _again(opening, twin_of(opening.graph), slots)
@@ -231,7 +250,7 @@ class CompiledCalls:
             if not twin.is_plain:
                 rehearsal = ([twin.tensors[slot] for slot in slots], twin.leaves)
         sources = [opening.values[place] for place in opening.edges]
-        self.runs.append(Run(region, enclosure, sources, rehearsal))
+        self.runs.append(Run(region, enclosure, sources, *rehearsal))
         return None
 
     def _hide_backward(self, enclosure: Enclosure, trace: Trace) -> None:
@@ -239,10 +258,10 @@ class CompiledCalls:
         reference, hidden = weakref.ref(self), contextlib.ExitStack()
 
         def before(*_: object) -> None:
-            if (calls := reference()) is not None and calls._host.mode.active:
+            if (calls := reference()) is not None and calls._mode.active:
                 calls.unseen_gradients[trace] = None
-                calls._host.mode.remove()
-                hidden.callback(calls._host.mode.install)
+                calls._mode.remove()
+                hidden.callback(calls._mode.install)
 
         for node in enclosure.nodes:
             node.register_prehook(before)
@@ -250,7 +269,7 @@ class CompiledCalls:
 
     def _written(self, opening: _Opening) -> list[int]:
         """The arguments that the call changed, which are no longer watched."""
-        ledger, written = self._host.ledger, []
+        ledger, written = self._ledger, []
         for place, (watch, version) in opening.watches.items():
             tensor = opening.args[place]
             if dispatch.version(tensor) != version or watch.changed:
@@ -259,7 +278,7 @@ class CompiledCalls:
         return written
 
     def _hand_over(self, eager: Tensor, real: Tensor, trace: Trace) -> Entry:
-        ledger = self._host.ledger
+        ledger = self._ledger
         source = ledger.memory.hold(ledger.read(eager))
         tracked = real.grad_fn is not None
         result = Value(real.detach(), live=source.live or tracked, tracked=tracked)
@@ -275,10 +294,10 @@ class CompiledCalls:
             sources = tuple(value for value in inputs if value.tracked)
             custom = Custom("compiled graph", sources, start=None, again=again)
         call = again or functions.unseen_call(outputs, inputs)
-        return [self._host.ledger.append(call, results, opening.trace, custom)]
+        return [self._ledger.append(call, results, opening.trace, custom)]
 
     def _bind(self, tensor: Tensor, value: Value, trace: Trace, *, written: bool = False) -> None:
-        memory = self._host.ledger.memory
+        memory = self._ledger.memory
         memory.hold(value)
         if written or not memory.block(tensor).writes:
             memory.write(tensor, value, trace)

@@ -19,7 +19,7 @@ from phantomgrad._record.operations import Operations
 from phantomgrad._record.patches import patched
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Hazard, Value, call_of
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._torch import dispatch, dynamo, graph
 
 
 class Events:
@@ -53,7 +53,7 @@ class Events:
             stack.enter_context(patched(graph.FUNCTION_BASE, "apply", apply))
             yield
 
-    def _listening(self) -> bool:
+    def listening(self) -> bool:
         operations = self._operations
         return (
             not torch.compiler.is_compiling()
@@ -63,10 +63,10 @@ class Events:
         )
 
     @contextlib.contextmanager
-    def _event(self) -> Iterator[None]:
+    def event(self) -> Iterator[None]:
         self._ledger.trace = _frames.capture()
         try:
-            with dispatch.unobserved():
+            with dynamo.untraced(), dispatch.unobserved():
                 yield
         except Exception as error:
             self._ledger.abandon(f"recording failed with {error!r}")
@@ -75,8 +75,8 @@ class Events:
         @functools.wraps(method)
         def noticed(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
-            if self._listening():
-                with self._event():
+            if self.listening():
+                with self.event():
                     notice(result, *args)
             return result
 
@@ -125,9 +125,9 @@ class Events:
 
     def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ledger, opening = self._ledger, None
-        if self._listening():
+        if self.listening():
             casts = functions.autocast_settings()
-            with self._event():
+            with self.event():
                 opening = functions.enter(ledger, function, args, kwargs, casts)
         if opening is None:
             return graph.apply_function(function, args, kwargs)
@@ -135,7 +135,7 @@ class Events:
         with functions.running(ledger, opening):
             result = graph.apply_function(function, args, kwargs)
         if not ledger.failure:
-            with self._event():
+            with self.event():
                 seen = self._escapes.count == escapes
                 local = len(self._operations.collectives) == collectives
                 functions.leave(ledger, opening, result, seen=seen, local=local)

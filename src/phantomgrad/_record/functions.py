@@ -1,7 +1,7 @@
 """Bracket the forward of each `torch.autograd.Function`."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from phantomgrad._record.undo import generators_for
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
 from phantomgrad._tape.numerics import is_continuous
-from phantomgrad._torch import graph
+from phantomgrad._torch import dynamo, graph
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -40,6 +40,14 @@ class Opening:
 def autocast_settings() -> dict[str, torch.dtype]:
     enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
     return {device: torch.get_autocast_dtype(device) for device in enabled}
+
+
+@contextlib.contextmanager
+def autocasting(casts: dict[str, torch.dtype]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device, dtype in casts.items():
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
 
 
 def enter(
@@ -106,13 +114,12 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
         Value(output.detach(), is_continuous(output), node is not None and output.grad_fn is node)
         for output in outputs
     ]
-    again = opening.again if local and not opening.is_checkpoint else None
+    repeatable = local and not (opening.is_checkpoint or dynamo.is_compiled(opening.function))
+    again = opening.again if repeatable else None
     if not opaque:
         call = call_of(synthetic.identity, *map(ledger.memory.hold, inner))
     else:
-        call = again or call_of(
-            _unknown_results, [Value(o.detach().clone()) for o in outputs], *inputs
-        )
+        call = again or unseen_call(outputs, inputs)
     custom = Custom(
         opening.function.__name__,
         tuple(source if source.tracked else None for source in opening.sources),
@@ -132,6 +139,11 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
         ledger.boundaries.append(Boundary(node, entry, slots))
 
 
+def unseen_call(outputs: Sequence[Tensor], inputs: Sequence[Value]) -> Call:
+    """Stands for work that was not seen, and that cannot be done again."""
+    return call_of(_unknown_results, [Value(o.detach().clone()) for o in outputs], *inputs)
+
+
 def _unknown_results(results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
     sources = [tensor for tensor in inputs if is_continuous(tensor)]
     return [synthetic.unknown(r, *sources) if is_continuous(r) else r for r in results]
@@ -141,9 +153,7 @@ def _as_called(function: type, casts: dict[str, torch.dtype]) -> Callable[..., A
     """The function's `apply`, under the autocast settings that it was called with."""
 
     def apply(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for device, dtype in casts.items():
-                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        with autocasting(casts):
             return graph.apply_function(function, args, kwargs)
 
     apply.__name__ = function.__name__

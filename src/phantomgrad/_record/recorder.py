@@ -1,19 +1,21 @@
 """Start, pause and stop recording, and hand over the tape."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from phantomgrad import _frames
+from phantomgrad._record.compiled import CompiledCalls
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.events import Events
 from phantomgrad._record.ledger import Ledger
 from phantomgrad._record.operations import Operations
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tape
-from phantomgrad._torch import dispatch
+from phantomgrad._torch import dispatch, dynamo
 
 
 class Recorder:
@@ -24,10 +26,13 @@ class Recorder:
         escapes = Escapes(self.ledger)
         self.operations = Operations(self.ledger, escapes, undo)
         self.events = Events(self.ledger, escapes, self.operations)
+        self.compiled = CompiledCalls(self.ledger, self.events, self.operations.mode, undo)
         self._installed = contextlib.ExitStack()
 
     def start(self) -> None:
         self._installed.enter_context(self.events.installed())
+        handler = functools.partial(self.compiled.call, self.paused)
+        self._installed.enter_context(dynamo.intercepting(handler, self.paused))
         self._installed.enter_context(self.operations.installed())
 
     def stop(self) -> None:

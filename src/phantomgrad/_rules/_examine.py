@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from phantomgrad._frames import locate
 from phantomgrad._report.model import SEVERITIES, Finding, Report, Unchecked
 from phantomgrad._rules import _terms, gradient_hook, recompute, silent_term
+from phantomgrad._rules._compiled import Compiled
 from phantomgrad._rules._step import Check, Step, line_of
 from phantomgrad._rules.precision import Precision
 from phantomgrad._rules.rounding import Rounding
@@ -17,6 +18,7 @@ from phantomgrad._tape.sweep import Sweep
 def examine(step: Step) -> Report:
     rounding = Rounding(step)
     checks: list[Check] = [rounding, StopGradient(step), WrongBackward(step), Precision(step)]
+    checks.append(Compiled(step))
     sweep = Sweep(step.tape, step.backward)
     for visit in sweep:
         for check in checks:
@@ -28,7 +30,7 @@ def examine(step: Step) -> Report:
         items += check.conclude()
     findings = [item for item in items if isinstance(item, Finding)]
     summands = terms.split(step.tape)
-    explained = {name for finding in findings for name in finding.params}
+    explained = {name for finding in findings for name in finding.params} | rounding.cancelled
     findings += silent_term.check(step, summands, rounding.unmoved, explained)
     return Report(
         findings=_one_for_each_cause(findings),

@@ -43,6 +43,7 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules import silent_term
+from phantomgrad._rules._compiled import not_cancelled
 from phantomgrad._rules._step import Cause, Effect, Step, line_of, negated
 from phantomgrad._tape import nudge, replay, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
@@ -99,6 +100,8 @@ class Rounding:
         self._still: dict[Value, Tensor] = {}
         self.unmoved: set[Value] = set()
         """The scalars that the first nudge left as they were."""
+        self.cancelled: set[str] = set()
+        """Parameters behind rounding that a compiler did away with."""
         roots = [value for value, _ in step.tape.roots]
         for entry, inputs, results in stillness.nudged(step.tape, roots, nudge.FIRST, step.serials):
             for slot, value in enumerate(entry.results):
@@ -151,7 +154,11 @@ class Rounding:
             cause.net += negated(grads)
             cause.gross += [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]
         for cause, suspect, mask, rounds in causes.values():
-            if effect := self._step.net_effect(cause.net, cause.gross):
+            effect = self._step.net_effect(cause.net, cause.gross)
+            if effect and (net := not_cancelled(self._step, cause.net)) is not cause.net:
+                self.cancelled.update(effect)
+                effect = self._step.net_effect(net, cause.gross)
+            if effect:
                 if rounds:
                     yield self._finding(cause, suspect, mask, effect)
                 else:

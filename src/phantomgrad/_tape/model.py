@@ -81,6 +81,22 @@ class Entry:
 
 
 @dataclass(frozen=True, eq=False)
+class Region:
+    """One call of a compiled graph. The entries from `entrances` to `exits` are its eager twin."""
+
+    trace: Trace
+    exits: Sequence[Entry]
+    again: Call | None
+    """The compiled code as a function whose results are the exits', where it is safe to call."""
+    twin: Call | None = None
+    entrances: Sequence[Entry] = ()
+    same_draws: bool = True
+    """The two drew the same random numbers, if any."""
+    pinned: frozenset[Value] = frozenset()
+    """Inputs whose elements share memory, and so cannot be moved one by one."""
+
+
+@dataclass(frozen=True, eq=False)
 class Hazard:
     """Something that can make backward use other values than forward did."""
 
@@ -144,6 +160,8 @@ class Backward:
     hazards: Sequence[Hazard]
     late_taps: Sequence[Tap] = ()
     """Changes that hooks then made to `.grad`, which `gradients` does not include."""
+    regions: Mapping[Region, Exchange] = field(default_factory=dict)
+    """What each compiled graph that has a twin was given, and what it gave."""
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -134,6 +134,7 @@ class Sweep:
 
     def __init__(self, tape: Tape, backward: Backward) -> None:
         self._tape, self._exchanges = tape, backward.exchanges
+        self._regions = backward.regions
         self._taps: dict[Value, list[Tap]] = defaultdict(list)
         for tap in backward.taps:
             self._taps[tap.value].append(tap)
@@ -147,10 +148,19 @@ class Sweep:
         flow = Flow(
             self._tape, [(value, seed) for value, seed in self._tape.roots if value.tracked]
         )
+        # A compiled graph's inputs get what it really gave them, and its twin what it was given.
+        handed: dict[Entry, Adjoints] = {}
+        for region, exchange in self._regions.items():
+            flow.send(exchange.returned)
+            handed.update(zip(region.exits, zip(exchange.received), strict=True))
         for entry, found in flow:
-            adjoints = [self._tapped(*pair) for pair in zip(entry.results, found, strict=True)]
+            adjoints: Adjoints = [self._tapped(*p) for p in zip(entry.results, found, strict=True)]
+            if entry in handed:
+                adjoints = self._received(entry, adjoints, handed[entry])
             if entry.custom is not None:
                 visit = yield from self._custom(entry, adjoints)
+            elif entry.call.op is synthetic.copied_in:
+                visit = Visit(entry, adjoints, ())
             elif entry.call.op is synthetic.bypass:
                 visit = Visit(entry, adjoints, paired(entry.call.inputs[1:], adjoints))
             else:
@@ -176,17 +186,21 @@ class Sweep:
                 adjoint = (dense(adjoint) - dense(tap.before)).nan_to_num(0.0) + dense(tap.after)
         return adjoint
 
-    def _custom(self, entry: Entry, expected: Adjoints) -> Generator[Visit, None, Visit]:
-        assert entry.custom is not None
-        exchange = self._exchanges.get(entry.index)
-        if exchange is None:  # backward was asked only for gradients that do not pass here
-            return Visit(entry, expected, ())
-        adjoints = exchange.received
+    def _received(self, entry: Entry, expected: Adjoints, adjoints: Adjoints) -> Adjoints:
+        """Go on with the real `adjoints`, and note where they are not the expected ones."""
         for value, mine, real in zip(entry.results, expected, adjoints, strict=True):
             if mine is not None and real is not None:
                 gap = dense(real) - dense(mine)
                 if norm(gap) > tolerance(epsilon([real])) * norm(real):
                     self.surprises.append((value, gap))
+        return adjoints
+
+    def _custom(self, entry: Entry, expected: Adjoints) -> Generator[Visit, None, Visit]:
+        assert entry.custom is not None
+        exchange = self._exchanges.get(entry.index)
+        if exchange is None:  # backward was asked only for gradients that do not pass here
+            return Visit(entry, expected, ())
+        adjoints = self._received(entry, expected, exchange.received)
         if entry.custom.start is None:
             return Visit(entry, adjoints, exchange.returned, exchange=exchange)
         inside = Flow(self._tape, paired(entry.call.inputs, adjoints), entry.custom.start)

@@ -58,6 +58,18 @@ def identity(*values: Tensor) -> tuple[Tensor, ...]:
     return tuple(value.view_as(value) for value in values)
 
 
+def copied_in(argument: Tensor) -> Tensor:
+    """An argument of a compiled graph, as the graph's eager twin gets it."""
+    return argument.view_as(argument)
+
+
+def handed_over(twin: Tensor, recorded: Tensor, real: Tensor) -> Tensor:
+    """A compiled graph's `real` result, which moves as its twin's does from the `recorded` one."""
+    if not twin.requires_grad and torch.equal(recorded, real):
+        return twin.view_as(twin)
+    return real + (twin - recorded).nan_to_num(0.0)
+
+
 def bypass(actual: Tensor, believed: Tensor) -> Tensor:
     """A tensor that was changed behind autograd's back, which still takes it for `believed`."""
     return actual.view_as(actual)
@@ -97,5 +109,5 @@ def with_scalar(scalar: Tensor, op: Op, place: int, args: list[Any], kwargs: dic
     return result + ((scalar - scalar.detach()).to(slope) * slope).to(result.dtype)
 
 
-LOSSLESS = (overlay, identity, bypass, assemble, unknown)
+LOSSLESS = (overlay, identity, copied_in, handed_over, bypass, assemble, unknown)
 """These have no arithmetic of their own to check."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, user_sites
-from phantomgrad._tape import sweep
+from phantomgrad._tape import sweep, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Tape, Value
 from phantomgrad._tape.numerics import dot
 
@@ -47,6 +47,9 @@ def split(tape: Tape) -> list[Summand]:
 def _is_linear(tape: Tape, entry: Entry) -> bool:
     call = entry.call
     live = [value for value in call.inputs if value.live]
+    if call.op is synthetic.handed_over:  # unless the twin's terms add up to something else
+        twin, _, real = (value.data for value in call.inputs)
+        return bool(live) and real.numel() == 1 and torch.allclose(twin, real, rtol=2.0**-6)
     if not entry.results[0].tracked or any(value.maker < 0 for value in live):
         return False
     if call.name in _REDUCTIONS:  # only of a list of scalars

@@ -33,6 +33,11 @@ class Mode(TorchDispatchMode):
     ) -> Any:
         return self._handler(func, args, kwargs or {})
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code stays compiled under this mode."""
+        return True
+
     @property
     def active(self) -> bool:
         return any(mode is self for mode in _python_dispatch._get_current_dispatch_mode_stack())

@@ -81,10 +81,10 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
 
 
 def vector_jacobian(
-    outputs: list[Tensor], inputs: list[Tensor], adjoints: list[Tensor]
+    outputs: list[Tensor], inputs: list[Tensor], adjoints: list[Tensor], *, retain: bool = False
 ) -> tuple[Tensor | None, ...]:
     """`torch.autograd.grad`, without its argument checks or anybody's wrapper around it."""
     grads: tuple[Tensor | None, ...] = torch.autograd.Variable._execution_engine.run_backward(
-        tuple(outputs), tuple(adjoints), False, False, tuple(inputs), True, False
+        tuple(outputs), tuple(adjoints), retain, False, tuple(inputs), True, False
     )
     return grads

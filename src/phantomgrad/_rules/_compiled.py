@@ -1,0 +1,268 @@
+"""Judge the gradient that compiled code really produced, for `recompute` and `wrong-backward`.
+
+The other rules have judged its eager twin. So a compiled graph that agrees with its twin needs no
+more. One that does not may still be honest, since it fuses, draws other random numbers and may
+cancel constants. That one is held to its own forward.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from phantomgrad._frames import locate
+from phantomgrad._report.model import Affected, Finding, Unchecked
+from phantomgrad._report.wording import number, percent
+from phantomgrad._rules import recompute
+from phantomgrad._rules._step import Step, line_of, totals
+from phantomgrad._tape import compiled, sweep
+from phantomgrad._tape.compiled import Function, Point, Slope
+from phantomgrad._tape.model import Call, Exchange, Region, Seeds, Value
+from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, same, tolerance
+from phantomgrad._tape.sweep import Visit
+
+_ALONE = 2
+"""How many of the inputs whose gradients differ most get secants of their own."""
+_SHOWN = 0.25
+"""The share of a suspected gap within which a secant must fall, to speak for one side."""
+_HELP = "run this part without torch.compile, or with its default options, and report the fault"
+
+
+class Compiled:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._entrances = {e.index: r for r in step.backward.regions for e in r.entrances}
+        self._eager: dict[Region, list[tuple[Value, Tensor]]] = {}
+
+    def visit(self, visit: Visit) -> None:
+        if (region := self._entrances.get(visit.entry.index)) is not None:
+            self._eager.setdefault(region, []).extend(
+                sweep.paired(visit.entry.call.inputs, visit.adjoints)
+            )
+
+    def conclude(self) -> Iterator[Finding | Unchecked]:
+        items: dict[object, Finding | Unchecked] = {}
+        for region, exchange in self._step.backward.regions.items():
+            trial = _Trial(self._step, region, exchange, totals(self._eager.pop(region, ())))
+            try:
+                item = trial.verdict()
+            except Exception as error:  # compiled code may fail in any way when it is run again
+                item = trial.unchecked(f"running it again raised {error!r}")
+            if item is not None:
+                items.setdefault((type(item), line_of(region.trace)), item)
+        yield from items.values()
+
+
+class _Trial:
+    """One compiled call, with the gradients that it and its twin gave its inputs."""
+
+    def __init__(self, step: Step, region: Region, exchange: Exchange, eager: Point) -> None:
+        self._step, self._region, self._adjoints = step, region, exchange.received
+        self._real, self._eager = totals(exchange.returned), eager
+        self._inside = step.tape.entries[region.entrances[0].index : region.exits[-1].index + 1]
+        self._eps = epsilon(entry.results[0].data for entry in self._inside)
+        self._results = [entry.results[0].data for entry in region.exits]
+
+    def verdict(self) -> Finding | Unchecked | None:
+        region = self._region
+        if broken := self._not_finite():
+            return None if self._step.scaled else self._overflow(broken)
+        if not all(grad.isfinite().all() for grad in (*self._eager.values(), *self._real.values())):
+            return None  # `precision` names the line in the twin, or further on
+        twin_results = [entry.call.inputs[0].data for entry in region.exits]
+        alike = region.same_draws and self._agree(twin_results, self._results)
+        gaps = self._gaps(self._eager, self._real)
+        if alike and not gaps:
+            return None
+        if region.again is None or region.twin is None:
+            return self.unchecked("it differs from its eager twin, and cannot safely be run again")
+        rerun = Function(region.again, self._adjoints)
+        repeated = rerun.gradient()
+        if not self._agree(rerun.results, self._results):
+            return self.unchecked("it gives other results when it is run again")
+        if changes := self._gaps(repeated, self._real):
+            return self._unrepeatable(changes, drawn=bool(self._gaps(rerun.gradient(), repeated)))
+        return self._by_secants(region.again, region.twin, gaps, alike=alike)
+
+    def unchecked(self, reason: str) -> Unchecked:
+        return Unchecked(
+            reason=f"the backward of this compiled code was not checked: {reason}",
+            location=locate(self._region.trace),
+        )
+
+    def _agree(self, results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+        return all(
+            same(a, b) or norm(finite(a) - finite(b)) <= tolerance(self._eps) * norm(finite(b))
+            for a, b in zip(results, others, strict=True)
+        )
+
+    def _gaps(self, first: Point, second: Point) -> dict[Value, Tensor]:
+        """`first - second` wherever that is more than rounding error, the most marked first."""
+        allowed = tolerance(self._eps)
+        # A gradient that should be 0 is all rounding error, so it is held to the others' size.
+        floor = min(0.1 * allowed, 16 * self._eps) * max(map(norm, first.values()), default=0.0)
+        marked = []
+        for value in dict.fromkeys([*first, *second]):
+            left, right = (
+                finite(side.get(value, value.data.new_zeros(()))) for side in (first, second)
+            )
+            gap, size = left - right, max(norm(left), norm(right))
+            if norm(gap) > allowed * size + floor:
+                marked.append((norm(gap) / size, value, gap))
+        return {value: gap for _, value, gap in sorted(marked, key=lambda item: -item[0])}
+
+    def _not_finite(self) -> list[Value]:
+        given = [*self._eager.values(), *(grad for grad in self._adjoints if grad is not None)]
+        broken = [value for value, grad in self._real.items() if not grad.isfinite().all()]
+        return broken if broken and all(grad.isfinite().all() for grad in given) else []
+
+    def _by_secants(
+        self, again: Call, twin: Call, gaps: Point, *, alike: bool
+    ) -> Finding | Unchecked | None:
+        # Along a difference that rounding or a tie made, the secant at the same point is biased.
+        at = compiled.aside(again)
+        function, eager = Function(again, self._adjoints, at), Function(twin, self._adjoints, at)
+        claim = function.gradient()
+        eager_claim = eager.gradient() if self._region.same_draws else None
+        marked = list(gaps.items())
+        groups = [*(dict([pair]) for pair in marked[:_ALONE]), dict(marked[_ALONE:])]
+        doubt = None
+        for group in (*groups, {} if alike else self._real):
+            if not (direction := compiled.direction_along(group, self._region.pinned)):
+                continue
+            allowed = min(0.1, max(0.01, 8 * self._eps)) * max(
+                compiled.reach(claim, direction), compiled.reach(self._eager, direction)
+            )
+            if alike and eager_claim is not None:
+                allowed = _SHOWN * compiled.along(group, direction)
+                lasting = compiled.along(eager_claim, direction) - compiled.along(claim, direction)
+                if lasting <= 2 * allowed:
+                    continue
+            agrees, slope = _judge(function.slopes(claim, direction, allowed), allowed)
+            if agrees is False and slope is not None:
+                eager_claim = eager.gradient() if eager_claim is None else eager_claim
+                agrees = self._is_in_source(
+                    slope, eager.slopes(eager_claim, direction, allowed), allowed
+                )
+                if agrees is False:
+                    return self._departure(slope, group, exact=alike)
+            if agrees is None:
+                doubt = self.unchecked(
+                    "it differs from its eager twin, and secants cannot tell why"
+                )
+        return doubt
+
+    def _is_in_source(self, slope: Slope, eager: Iterator[Slope], allowed: float) -> bool | None:
+        """Whether the twin has the same gap, as after a detach, which other rules report."""
+        agrees, inherent = _judge(eager, allowed)
+        if agrees:
+            return False
+        if inherent is None:
+            return None
+        if abs(slope.gap - inherent.gap) <= allowed + _SHOWN * abs(inherent.gap):
+            return True
+        return False if self._region.same_draws else None
+
+    def _reached(self, values: Sequence[Value]) -> tuple[Affected, ...]:
+        names = sorted(self._step.upstream_names(values))
+        return tuple(Affected(name, tuple(self._step.parameters[name].shape)) for name in names)
+
+    def _overflow(self, broken: Sequence[Value]) -> Finding | None:
+        if not (affected := self._reached(broken)):
+            return None
+        return Finding(
+            rule="precision",
+            severity="error",
+            message="the loss is finite, and this compiled code's gradient is not",
+            location=locate(self._region.trace),
+            why="the compiler has changed the arithmetic of the backward pass",
+            proof="the same operations give a finite gradient when they run eagerly",
+            help=_HELP,
+            affected=affected,
+            evidence={"loss": self._step.loss},
+        )
+
+    def _unrepeatable(self, changes: Point, *, drawn: bool) -> Finding | None:
+        step, location = self._step, locate(self._region.trace)
+        if not (effect := step.effect(list(changes.items()))):
+            return None
+        if not drawn:
+            inputs = {value for entry in self._region.entrances for value in entry.call.inputs}
+            inputs.update(self._region.again.inputs if self._region.again else ())
+            inputs.update(entry.results[0] for entry in self._region.exits)
+            for hazard in (*step.tape.hazards, *step.backward.hazards):
+                if hazard.kind == "overwritten" and not inputs.isdisjoint(hazard.values):
+                    return recompute.differs(step, locate(hazard.trace), effect, hazard.kind)
+            return recompute.differs(step, location, effect)
+        share = joint_norm(changes.values()) / (joint_norm(self._real.values()) or math.inf)
+        draw = next((locate(e.trace) for e in self._inside if e.call.random), location)
+        where = f" (the first is on line {draw.line})" if draw.file == location.file else ""
+        return Finding(
+            rule="recompute",
+            severity="error",
+            message="this compiled code's backward draws random numbers of its own",
+            location=location,
+            label="its gradient belongs to other draws than its forward used",
+            why=f"the compiler repeats a random operation in backward{where} instead of saving it",
+            proof=f"after the same forward pass, with the same results, a second backward pass "
+            f"gives a gradient that differs by {percent(share)}",
+            help="raise activation_memory_budget, or checkpoint the random operation explicitly",
+            affected=step.affected(effect),
+            evidence={"loss": step.loss, "change": share},
+        )
+
+    def _departure(self, slope: Slope, gaps: Point, *, exact: bool) -> Finding | None:
+        """`exact`: the twin computes the same function, so the gaps are the errors themselves."""
+        if not (effect := self._step.effect(list(gaps.items()))):
+            return None
+        shapes = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
+        return Finding(
+            rule="wrong-backward",
+            severity="error",
+            message="this compiled code's backward is not the derivative of its own forward",
+            location=locate(self._region.trace),
+            label="the same operations have no such gap when they run eagerly",
+            why="the compiler has changed one of the two passes and not the other",
+            proof=f"along one change of its inputs, its backward gives a slope of "
+            f"{number(slope.claimed)} and a secant of its forward measures {number(slope.measured)}",
+            help=_HELP,
+            affected=self._step.affected(effect) if exact else shapes,
+            evidence={"claimed_slope": slope.claimed, "slope": slope.measured},
+        )
+
+
+def _judge(slopes: Iterator[Slope], allowed: float) -> tuple[bool | None, Slope | None]:
+    """Whether some secant bears the claim out; False if two in a row agree on a gap instead."""
+    seen = []
+    for slope in slopes:
+        if abs(slope.gap) <= allowed:
+            return True, slope
+        seen.append(slope)
+    for short, long in itertools.pairwise(seen):
+        if abs(short.gap - long.gap) <= _SHOWN * abs(short.gap) and abs(short.gap) > 2 * allowed:
+            return False, short
+    return None, None
+
+
+def not_cancelled(step: Step, seeds: Seeds) -> Seeds:
+    """Gradients that rounding in a twin left unearned, less those that compiled code does earn.
+
+    A compiler that works in a wider dtype, or cancels constants, has no such rounding.
+    """
+    for region, exchange in step.backward.regions.items():
+        first, last = region.entrances[0].index, region.exits[-1].index
+        inside = [(value, grad) for value, grad in seeds if first <= value.maker <= last]
+        if inside and region.again is not None:
+            push = sweep.pull_back(step.tape, inside, first)
+            push = {value: grad for value, grad in push.items() if value.tracked}
+            direction = compiled.direction_along(push, region.pinned)
+            allowed = _SHOWN * compiled.along(push, direction)
+            function = Function(region.again, exchange.received)
+            slopes = function.slopes(totals(exchange.returned), direction, allowed / 2)
+            if allowed and any(
+                max(abs(short.gap), abs(long.gap)) <= allowed
+                for short, long in itertools.pairwise(slopes)
+            ):
+                seeds = [pair for pair in seeds if not first <= pair[0].maker <= last]
+    return seeds
