@@ -96,11 +96,8 @@ class StepAudit:
             for collective in self.recorder.operations.collectives_reaching(step.entries)
         ]
         sent += [
-            Unchecked(
-                reason="a gradient is taken through this compiled code, and then counts as data",
-                location=locate(trace),
-            )
-            for trace in self.recorder.compiled.unseen_gradients
+            Unchecked(reason=reason, location=locate(trace))
+            for reason, trace in self.recorder.compiled.blind_spots.items()
         ]
         return dataclasses.replace(report, unchecked=(*report.unchecked, *sent))
 

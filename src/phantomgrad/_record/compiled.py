@@ -106,8 +106,8 @@ class CompiledCalls:
         self._in_twin = False
         self._talks = False
         self.runs: list[Run] = []
-        self.unseen_gradients: dict[Trace, None] = {}
-        """Compiled calls whose backward ran as a part of the forward pass."""
+        self.blind_spots: dict[str, Trace] = {}
+        """What could not be followed, and the first call at which that was so."""
 
     def call(self, paused: dynamo.Pause, compiled: dynamo.Graph, args: tuple[Any, ...]) -> Any:
         """Run a compiled graph for the user, and record it."""
@@ -259,7 +259,8 @@ class CompiledCalls:
 
         def before(*_: object) -> None:
             if (calls := reference()) is not None and calls._mode.active:
-                calls.unseen_gradients[trace] = None
+                reason = "a gradient is taken through this compiled code, and then counts as data"
+                calls.blind_spots.setdefault(reason, trace)
                 calls._mode.remove()
                 hidden.callback(calls._mode.install)
 
@@ -292,6 +293,8 @@ class CompiledCalls:
         custom = None
         if any(result.tracked for result in results):
             sources = tuple(value for value in inputs if value.tracked)
+            reason = "this compiled code has no eager twin, so its inner operations were not seen"
+            self.blind_spots.setdefault(reason, opening.trace)
             custom = Custom("compiled graph", sources, start=None, again=again)
         call = again or functions.unseen_call(outputs, inputs)
         return [self._ledger.append(call, results, opening.trace, custom)]

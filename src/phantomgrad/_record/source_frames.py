@@ -6,6 +6,7 @@ have looked without a compiler.
 """
 
 import ast
+import builtins
 import contextlib
 import dis
 import functools
@@ -83,7 +84,7 @@ def _frame(place: Place, callee: str) -> Callable[..., Any]:
         co_name=action.code.co_name if action else place.function,
         co_qualname=action.code.co_qualname if action else place.function,
     )
-    return FunctionType(code, {"__name__": _module_name(place.file)})
+    return FunctionType(code, {"__name__": _module_name(place.file), "__builtins__": builtins})
 
 
 def _action_at(place: Place, callee: str) -> _Action | None:
