@@ -79,6 +79,11 @@ def test_a_glider_is_read_however_it_was_saved(tmp_path, text, newline, encoding
     assert pattern.load(str(tmp_path / "saved.txt")).cells == GLIDER
 
 
+@pytest.mark.parametrize(("comment", "rule"), [("#r 23/36", "B36/S23"), ("#r -1 -1", "B3/S23")])
+def test_an_old_style_comment_gives_the_rule_unless_it_is_a_position(comment, rule):
+    assert str(pattern.parse(f"{comment}\nx = 1, y = 1\no!").life_rule()) == rule
+
+
 def test_a_blank_line_inside_plaintext_is_a_dead_row():
     assert pattern.parse("oo\n\noo").cells == {(0, 0), (0, 1), (2, 0), (2, 1)}
 
@@ -198,6 +203,12 @@ def test_a_terminal_shows_every_generation(life):
     output = life("--generations", "3", "--fps", "1000", env=terminal).stdout
     shown = re.findall(r"generation +(\d+)", re.sub(r"\x1b\[[0-9;?]*\w", "", output))
     assert set(shown) == {"1", "2", "3"}
+
+
+def test_a_board_wider_than_the_terminal_is_shrunk(life):
+    output = life("--size", "200x3", "--generations", "4", env={"COLUMNS": "80"}).stdout
+    assert " 1:5 " in output
+    assert "▀" in output
 
 
 def test_a_wrong_cell_fails_the_experiment(life, monkeypatch):

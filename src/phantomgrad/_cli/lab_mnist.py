@@ -37,13 +37,18 @@ def _folder_option(name: str, text: str, *, exists: bool) -> options.Decorator:
 @click.command("mnist")
 @_folder_option("--data", "Read the IDX files here, and download nothing.", exists=True)
 @click.option("--mirror", metavar="URL", help="Download the files from this address.")
-@click.option("--steps", type=click.IntRange(min=1), metavar="N", help="[default: 5 epochs]")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Steps of each run.  [default: 5 epochs]",
+)
 @click.option(
     "--pattern", default="glider", show_default=True, help="A pattern or file, as for `lab life`."
 )
 @click.option(
     "--seed",
-    type=click.IntRange(0, 2**63 - 1),
+    type=click.IntRange(0, 2**32 - 1),
     metavar="N",
     default=0,
     show_default=True,

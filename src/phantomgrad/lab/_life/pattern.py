@@ -28,6 +28,8 @@ _HEADER = re.compile(
     r"x *= *(?P<x>[0-9]{1,9})[ ,]+y *= *(?P<y>[0-9]{1,9})(?:[ ,]+rule *= *(?P<rule>.+))?[ ,]*",
     re.IGNORECASE,
 )
+# Older files give the rule as "#r 23/3". With no slash, "#R" gives a position.
+_RULE_COMMENT = re.compile(r"#r +(\w*/\w*)", re.IGNORECASE)
 _TORUS = re.compile(r"t([0-9]{1,9})(?:, *([0-9]{1,9}))?", re.IGNORECASE)
 _COMMENT = ("#", "!")
 
@@ -111,7 +113,8 @@ def _plaintext_cells(body: list[Line]) -> Iterator[Cell]:
 
 
 def _read_rle(comments: list[Line], body: list[Line]) -> Pattern:
-    rule = next((line[3:].strip() for _, line in comments if line.startswith("#r ")), None)
+    rules = (_RULE_COMMENT.fullmatch(line) for _, line in comments)
+    rule = next((match[1] for match in rules if match), None)
     number, first = body[0]
     if "=" not in first:
         return Pattern(_cropped(set(_rle_cells(body))), rule)

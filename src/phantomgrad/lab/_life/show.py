@@ -1,10 +1,12 @@
 """A board beside its losses: live in a terminal, or as a GIF."""
 
 import io
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from rich.console import Console
 from rich.live import Live
@@ -56,25 +58,26 @@ def _frame(transition: Transition, referee: Referee, console: Console) -> Table:
     figures.add_row("auxiliary loss", f"{transition.aux_loss:.6f}")
     figures.add_row("wrong cells", f"{referee.cell_errors:,}")
 
-    board = transition.state
-    height = max(2 * (console.height - 4), 8) if console.is_interactive else len(board)
-    shown = _centre(board, height, max(console.width - _FIGURES_WIDTH, 8))
-    subtitle = None if shown.shape == board.shape else "centre only"
-    picture = Text(_blocks(shown, ascii_only=console.options.ascii_only), "green", no_wrap=True)
+    # A board that does not fit is shrunk: a dot then stands for a square with any live cell.
+    height, width = transition.state.shape
+    lines = max(console.height - 4, 4) if console.is_interactive else height
+    shrink = math.ceil(max(height / (2 * lines), width / max(console.width - _FIGURES_WIDTH, 8)))
+    shown = F.max_pool2d(transition.state.ne(0).float()[None], shrink, ceil_mode=True)[0]
+    panel = Panel(
+        Text(_blocks(shown, ascii_only=console.options.ascii_only), "green", no_wrap=True),
+        title="weights" if shown.shape[1] > len(" weights ") + 1 else None,
+        subtitle=f"1:{shrink}" if shrink > 1 else None,
+        padding=0,
+    )
     frame = Table.grid(padding=(0, 2))
-    frame.add_row(Panel(picture, title="weights", subtitle=subtitle, padding=0), figures)
+    frame.add_row(panel, figures)
     return frame
-
-
-def _centre(board: Tensor, height: int, width: int) -> Tensor:
-    top, left = max(board.shape[0] - height, 0) // 2, max(board.shape[1] - width, 0) // 2
-    return board[top : top + height, left : left + width]
 
 
 def _blocks(board: Tensor, *, ascii_only: bool) -> str:
     """Two rows of cells to a line of text, which makes the cells about square."""
     glyphs = " ',#" if ascii_only else " ▀▄█"
-    even = torch.nn.functional.pad(board.ne(0).long(), (0, 0, 0, len(board) % 2))
+    even = F.pad(board.long(), (0, 0, 0, len(board) % 2))
     pairs = even[0::2] + 2 * even[1::2]
     return "\n".join("".join(glyphs[pair] for pair in line) for line in pairs.tolist())
 

@@ -87,17 +87,17 @@ def plan(
     """
     cells, start = values.numel(), magnitude(values)
     needed = min(max(start, largest or 0, 1).bit_length(), 63)
+    wanted = needed
     if largest is None and (cells <= _MOST_REGISTERS or start > _SMALL_VALUE):
-        # Numbers, unlike the cells of a board, tend to grow. They may take half of the room.
-        wanted, share = min(max(_REGISTER_BITS, 2 * needed), 63), room // 2
-    else:
-        wanted, share = needed, room
+        # Numbers, unlike the cells of a board, tend to grow.
+        wanted = min(max(_REGISTER_BITS, 2 * needed), 63)
     fewest = math.ceil(needed / (capacity.bit_length() - 1))
     for copies in range(3, least_copies - 1, -1):
         layout = Layout(cells, copies, fewest, 1)
         if layout.size <= room:
-            spare = max(share - layout.size, 0) // (copies * cells)
-            digits = min(fewest + spare, wanted)
+            most = fewest + (room - layout.size) // (copies * cells)
+            # Digits that are only there in case may take half of the room.
+            digits = max(min(needed, most), min(wanted, most // 2))
             width = math.ceil(needed / digits)
             return Layout(cells, copies, min(digits, math.ceil(wanted / width)), width)
     raise InputError(
