@@ -271,6 +271,7 @@ def test_loading_an_earlier_checkpoint_rewinds_the_machine():
     [
         ({"optimizer": Adagrad}, "cannot run under Adagrad"),
         ({"optimizer": lambda p: SGD(p, momentum=1)}, "momentum=1"),
+        ({"optimizer": lambda p: AdamW(p, lr=0.5, weight_decay=1)}, "decay is too strong"),
         ({"optimizer": lambda p: Adam(p, lr=0)}, "learning rate is 0"),
         ({"optimizer": lambda p: Adam([nn.Parameter(torch.ones(1))])}, "does not move"),
         ({"weight": lambda w: w[[1, 2, 3, 4, 5, 6]]}, "makes a copy"),
@@ -296,6 +297,13 @@ def test_a_setting_that_cannot_work_is_refused_and_the_weight_kept(change, cause
     with pytest.raises(InputError, match=cause):
         lab.Machine(**given)
     assert not weight.any()
+
+
+def test_a_single_copy_refuses_a_gradient_that_its_dtype_cannot_hold():
+    weight = nn.Parameter(torch.zeros(8, 8, dtype=torch.float16))
+    machine = lab.Machine(weight, LIFE, glider(), SGD([weight], lr=1e-6))
+    with pytest.raises(InputError, match="overflows float16"):
+        machine.loss()
 
 
 def test_a_learning_rate_that_outgrows_the_level_is_refused_before_the_step():

@@ -148,6 +148,12 @@ class Machine:
 
         weights = self._site.weights()
         limit = torch.finfo(weights.dtype).max / 2
+        if not self._layout.latched and gradient.abs().max() > limit:
+            raise InputError(
+                f"At a learning rate of {self._drive.lr:g}, the gradient that makes a transition "
+                f"in one step overflows {dtype_name(weights.dtype)}. Raise the rate, or pass a "
+                "weight with room for three copies of the state."
+            )
         # float16 has no constant that absorbs more than 16.
         wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
         return phantom_loss(wide, gradient.clamp(-limit, limit)).to(weights.dtype)
@@ -259,6 +265,12 @@ class Machine:
             raise InputError(
                 f"A level of {level:g} is outside what {dtype_name(self._site.parameter.dtype)} "
                 f"weights resolve. Pass a level= from {least:g} to {most:g}."
+            )
+        if round_level(level) > self._drive.largest_weight():
+            raise InputError(
+                f"Weight decay is too strong for a machine: it holds weights below "
+                f"{self._drive.largest_weight():g}, and a cell needs {level:g}. Lower the decay or "
+                "the learning rate, or exempt this parameter from decay."
             )
         return round_level(level)
 
