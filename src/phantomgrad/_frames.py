@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import sys
 import sysconfig
 from importlib.util import find_spec
@@ -16,6 +17,11 @@ Trace = tuple[Site, ...]
 """A captured stack, innermost site first."""
 
 _PACKAGE = Path(__file__).parent
+_COMMAND_LINE = f"{__package__}._cli"
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+$")
+_REMEMBERED_CODES = 8192
+_codes: dict[int, tuple[CodeType, CodeType, frozenset[int]]] = {}
+"""By `id`: a code object, which holding keeps that `id` its own, and `_as_written` of it."""
 
 
 def capture(frame: FrameType | None = None) -> Trace:
@@ -23,9 +29,40 @@ def capture(frame: FrameType | None = None) -> Trace:
     sites = []
     frame = frame or sys._getframe(1)
     while frame is not None:
-        sites.append((frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")))
+        if site := site_of(frame):
+            sites.append(site)
         frame = frame.f_back
     return tuple(sites)
+
+
+def site_of(frame: FrameType) -> Site | None:
+    """Where a frame is. None in the glue that `torch.compile` adds to a function."""
+    code = frame.f_code
+    if (known := _codes.get(id(code))) is None:
+        if len(_codes) >= _REMEMBERED_CODES:
+            _codes.clear()
+        known = _codes[id(code)] = (code, *_as_written(code))
+    if frame.f_lasti in known[2]:
+        return None
+    return known[1], frame.f_lasti, frame.f_globals.get("__name__", "")
+
+
+def is_called_from_glue() -> bool:
+    """Whether `torch.compile` is redoing something that the user's code did on an unknown line."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and site_of(frame) is None
+
+
+def _as_written(code: CodeType) -> tuple[CodeType, frozenset[int]]:
+    """Hashable code under the user's name for it, and the offsets of what Dynamo put in."""
+    added = any(name.startswith(("__compiled_fn", "__resume_at")) for name in code.co_names)
+    if not (added or _RESUMED.match(code.co_name)):
+        return code, frozenset()
+    name, qualname = (_RESUMED.sub(r"\1", text) for text in (code.co_name, code.co_qualname))
+    glue = frozenset(2 * n for n, span in enumerate(code.co_positions()) if span[2] is None)
+    return code.replace(co_consts=(), co_name=name, co_qualname=qualname), glue
 
 
 def is_auditor_file(filename: str) -> bool:
@@ -76,8 +113,9 @@ def frame_of(site: Site) -> Frame:
 
 
 def user_sites(trace: Trace) -> Trace:
-    """The part of a stack that is the user's."""
-    return tuple(site for site in trace if is_user_file(site[0].co_filename))
+    """The part of a stack that is the user's. What only started our command line is not."""
+    inside = itertools.takewhile(lambda site: not str(site[2]).startswith(_COMMAND_LINE), trace)
+    return tuple(site for site in inside if is_user_file(site[0].co_filename))
 
 
 def locate(trace: Trace) -> Location:

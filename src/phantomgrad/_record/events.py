@@ -113,7 +113,8 @@ class Events:
             self._ledger.memory.bind(result, cut)
 
     def _hooked(self, handle: Any, tensor: Tensor, *rest: object) -> None:
-        self.hook_sites[handle.id] = self._ledger.trace
+        if not _frames.is_called_from_glue():
+            self.hook_sites[handle.id] = self._ledger.trace
         table = graph.tensor_hooks(tensor)
         if len(table) == 1 and not tensor.is_leaf and (value := self._live(tensor)):
             self.hook_tables.append((table, value))

@@ -12,10 +12,14 @@ from types import FrameType
 import numpy as np
 
 from phantomgrad import _syntax
-from phantomgrad._frames import Site, Trace, is_user_file
+from phantomgrad._frames import Site, Trace, is_user_file, site_of
+from phantomgrad._record import source_frames
 
 # Their results do not vary smoothly with their arguments.
-_DISCRETE = frozenset({"int", "len", "bool", "str", "round", "argmax", "argmin", "argsort"})
+_DISCRETE = frozenset(
+    {"int", "len", "bool", "str", "round", "argmax", "argmin", "argsort"}
+    | {"ceil", "floor", "trunc", "frexp", "sign", "searchsorted"}
+)
 _MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault"})
 
 
@@ -23,7 +27,7 @@ def reaches(left: Trace, frame: FrameType | None) -> bool:
     """Whether numbers that left torch at the user's stack `left` feed what `frame` is running."""
     frames = []
     while frame is not None:
-        if is_user_file(frame.f_code.co_filename):
+        if is_user_file(frame.f_code.co_filename) and site_of(frame):
             frames.append(frame)
         frame = frame.f_back
     frames.reverse()
@@ -33,7 +37,10 @@ def reaches(left: Trace, frame: FrameType | None) -> bool:
         shared += 1
     if shared == len(frames) == len(sites):
         return True
-    if shared in (len(frames), len(sites)) or frames[shared].f_code is not sites[shared][0]:
+    if shared in (len(frames), len(sites)):
+        return False
+    # Under torch.compile, one function runs as several code objects.
+    if _function(_site(frames[shared])) != _function(sites[shared]):
         return False
     names, direct = _carried_up(left[: len(left) - shared])
     inline = direct and _syntax.contains(_site(frames[shared]), sites[shared])
@@ -42,8 +49,14 @@ def reaches(left: Trace, frame: FrameType | None) -> bool:
     return bool(names) and _carried_down(names, frames[shared:])
 
 
+def _function(site: Site) -> tuple[str, ast.AST | None]:
+    return site[0].co_filename, _syntax.function_at(site)
+
+
 def _site(frame: FrameType) -> Site:
-    return frame.f_code, frame.f_lasti, frame.f_globals.get("__name__", "")
+    site = site_of(frame)
+    assert site is not None
+    return site
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,6 +86,8 @@ def _carried_down(names: frozenset[str], frames: Sequence[FrameType]) -> bool:
         expression = _syntax.expression_at(site)
         uses = [node for node in _smooth_parts(expression) if _name(node) in names]
         held = [item for node in uses if _is_numeric(item := _look_up(node, frame))]
+        if source_frames.is_stand_in(frame):  # it has no variables to look at
+            held = list(uses)
     return bool(held)
 
 
@@ -127,6 +142,8 @@ def _smooth_parts(node: ast.AST | None) -> Iterator[ast.AST]:
     if isinstance(node, ast.Call) and (_name(node.func) or "").lstrip(".") in _DISCRETE:
         return
     if isinstance(node, ast.Attribute) and node.attr in ("shape", "size", "dtype", "ndim"):
+        return
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv):
         return
     yield node
     for child in ast.iter_child_nodes(node):

@@ -16,11 +16,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n(?:    ( *)[~^]+\n)?)?', re.M)
-_NAMING = ("LOAD_ATTR", "LOAD_METHOD")
+_MARK = "__stand_in__"
+_NAMING = ("LOAD_ATTR", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_METHOD", "LOAD_NAME")
 _ACTING = ("BINARY_", "CALL", "COMPARE_OP", "LOAD_ATTR", "STORE_", "UNARY_")
 _SYMBOLS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "**": "pow", "@": "matmul"}
 
@@ -43,6 +44,7 @@ class _Action:
     code: CodeType
     span: dis.Positions
     name: str
+    is_attribute: bool = False
 
 
 def parse(stack_trace: str | None) -> tuple[Place, ...]:
@@ -84,7 +86,12 @@ def _frame(place: Place, callee: str) -> Callable[..., Any]:
         co_name=action.code.co_name if action else place.function,
         co_qualname=action.code.co_qualname if action else place.function,
     )
-    return FunctionType(code, {"__name__": _module_name(place.file), "__builtins__": builtins})
+    scope = {"__name__": _module_name(place.file), "__builtins__": builtins, _MARK: True}
+    return FunctionType(code, scope)
+
+
+def is_stand_in(frame: FrameType) -> bool:
+    return _MARK in frame.f_globals
 
 
 def _action_at(place: Place, callee: str) -> _Action | None:
@@ -98,7 +105,8 @@ def _action_at(place: Place, callee: str) -> _Action | None:
             action.code.co_name == place.function,
             span.col_offset == column,
             action.name == callee,
-            (span.end_lineno, span.end_col_offset),
+            not action.is_attribute,
+            (-(span.end_lineno or 0), -(span.end_col_offset or 0)),
         )
 
     return max(on_line, key=fit, default=None)
@@ -119,18 +127,20 @@ def _actions(source: str) -> dict[int | None, list[_Action]]:
 
 
 def _actions_of(code: CodeType) -> Iterator[_Action]:
-    attributes: dict[tuple[int | None, int | None], str] = {}
+    names: dict[tuple[int | None, int | None], str] = {}
     for instruction in dis.get_instructions(code):
         span = instruction.positions
         if span is None or None in span:
             continue
         start = (span.lineno, span.col_offset)
         if instruction.opname in _NAMING:
-            attributes[start] = instruction.argval
+            names[start] = instruction.argval
         if instruction.opname == "BINARY_OP":
             yield _Action(code, span, _SYMBOLS.get(instruction.argrepr, ""))
+        elif instruction.opname == "BINARY_SUBSCR":
+            yield _Action(code, span, "getitem")
         elif instruction.opname.startswith(_ACTING):
-            yield _Action(code, span, attributes.get(start, ""))
+            yield _Action(code, span, names.get(start, ""), instruction.opname == "LOAD_ATTR")
 
 
 def _nested(code: CodeType) -> list[CodeType]:

@@ -196,15 +196,13 @@ class _Trial:
                     return recompute.differs(step, locate(hazard.trace), effect, hazard.kind)
             return recompute.differs(step, location, effect)
         share = joint_norm(changes.values()) / (joint_norm(self._real.values()) or math.inf)
-        draw = next((locate(e.trace) for e in self._inside if e.call.random), location)
-        where = f" (the first is on line {draw.line})" if draw.file == location.file else ""
         return Finding(
             rule="recompute",
             severity="error",
             message="this compiled code's backward draws random numbers of its own",
             location=location,
             label="its gradient belongs to other draws than its forward used",
-            why=f"the compiler repeats a random operation in backward{where} instead of saving it",
+            why="the compiler repeats a random operation in backward, instead of saving its result",
             proof=f"after the same forward pass, with the same results, a second backward pass "
             f"gives a gradient that differs by {percent(share)}",
             help="raise activation_memory_budget, or checkpoint the random operation explicitly",

@@ -6,7 +6,7 @@ A `torch.autograd.Function` is compared with plain autograd through its own forw
 such as a `torch.library` operator or a compiled extension, is measured from outside by secants.
 So are built-in operators whose backward has a precondition: `ctc_loss` on scores that are not
 normalised, `padding_idx` on a row in use, writes to repeated indices, and fused attention with a
-fully masked row.
+fully masked row. A padding row that holds only zeros is a note.
 
 ## Why it matters
 
@@ -54,7 +54,7 @@ from phantomgrad._rules import _likeness, recompute
 from phantomgrad._rules._step import Cause, Effect, Step, line_of, totals
 from phantomgrad._tape import operators, outside, references, sweep, synthetic
 from phantomgrad._tape.model import Entry, Value
-from phantomgrad._tape.numerics import differences, epsilon, noise, scramble, tolerance, widen
+from phantomgrad._tape.numerics import dense, differences, epsilon, noise, same, scramble, tolerance, widen
 from phantomgrad._tape.outside import Claim
 from phantomgrad._tape.secant import Verdict
 from phantomgrad._tape.sweep import Visit
@@ -103,14 +103,14 @@ class WrongBackward:
         return entry.call.name in references.REFERENCES and not reduces
 
     def _check_reference(self, visit: Visit) -> None:
-        entry, adjoint = visit.entry, visit.adjoints[0]
-        true = {} if adjoint is None else totals(references.true_gradients(entry, adjoint))
-        claimed = totals(visit.grads)
-        true = {value: grad for value, grad in true.items() if value in claimed}
+        call, adjoint = visit.entry.call, visit.adjoints[0]
+        known = references.REFERENCES[call.name]
+        named = dispatch.named_arguments(call.op, call.args, call.kwargs)
+        found = () if adjoint is None else known.gradients(visit.entry, named, dense(adjoint))
+        claimed = totals(visit.grads) if found else {}
+        true = {value: grad for value, grad in totals(found).items() if value in claimed}
         if gaps := differences(true, claimed, tolerance(epsilon(claimed.values()))):
-            known = references.REFERENCES[entry.call.name]
-            severity: Severity = "warning" if known.declared else "error"
-            self._add(visit, gaps, why=known.why, help=known.help, severity=severity)
+            self._add(visit, gaps, why=known.why, help=known.help, severity=known.severity(named))
 
     def _check_custom(self, visit: Visit) -> None:
         entry, custom, exchange = visit.entry, visit.entry.custom, visit.exchange
@@ -132,6 +132,12 @@ class WrongBackward:
         allowed = tolerance(epsilon([*claimed.values(), *(e.results[0].data for e in inside)]))
         true = {v: grad for v, grad in visit.reference.items() if v not in exchange.unseen}
         if not differences(true, claimed, allowed, missing=True):
+            return
+        if any(map(_departs_from_twin, inside)):
+            if custom.again is None:
+                self._give_up(entry, "compiled code in it has other random numbers or rounding")
+            else:
+                self._check_from_outside(visit, Claim(custom.again, visit.adjoints, claimed))
             return
         if not custom.is_checkpoint:
             # Plain autograd may be the less accurate of the two, which is why people write these.
@@ -170,7 +176,7 @@ class WrongBackward:
         entry = visit.entry
         name = entry.custom.name if entry.custom else entry.call.name
         fresh = _Fault(locate(entry.trace), name=name, **text)
-        fault = self._faults.setdefault(line_of(entry.trace), fresh)
+        fault = self._faults.setdefault((line_of(entry.trace), fresh.severity), fresh)
         if fault is fresh and visit.adjoints[0] is not None and visit.grads:
             if entry.custom is not None or "quantize" in name:
                 fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
@@ -219,6 +225,12 @@ class WrongBackward:
             affected=affected,
             evidence=evidence | {"operation": fault.name},
         )
+
+
+def _departs_from_twin(entry: Entry) -> bool:
+    """Whether this is a compiled result that the tape's eager operations only come close to."""
+    call = entry.call
+    return call.op is synthetic.handed_over and not same(call.inputs[0].data, entry.results[0].data)
 
 
 def _needs_secants(entry: Entry) -> bool:

@@ -43,18 +43,34 @@ class Mode(TorchDispatchMode):
         return any(mode is self for mode in _python_dispatch._get_current_dispatch_mode_stack())
 
     def install(self) -> None:
-        self.__enter__()
+        """Go below every other mode, since those leave the stack by taking whatever is on top."""
+        with _lifted(above=None):
+            self.__enter__()
+
+    def drop(self) -> None:
+        """Leave the stack for the rest of a backward node, after which autograd puts it back."""
+        modes = [_python_dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+        for mode in reversed(modes):
+            if mode is not self:
+                _python_dispatch._push_mode(mode)
 
     def remove(self) -> None:
-        if not self.active:
-            return
-        later = []
-        while (top := _python_dispatch._get_current_dispatch_mode()) is not self:
-            assert top is not None
-            later.append(top)
-            top.__exit__(None, None, None)
-        self.__exit__(None, None, None)
-        for mode in reversed(later):
+        if self.active:
+            with _lifted(above=self):
+                self.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def _lifted(above: Mode | None) -> Iterator[None]:
+    """Take the modes above one off the stack for a moment, without their own entry and exit code."""
+    modes = []
+    while (top := _python_dispatch._get_current_dispatch_mode()) not in (above, None):
+        modes.append(top)
+        TorchDispatchMode.__exit__(top, None, None, None)
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
             TorchDispatchMode.__enter__(mode)
 
 

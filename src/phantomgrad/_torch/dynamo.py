@@ -47,10 +47,8 @@ class Graph:
         """Whether the graph reads tensors that are not among its arguments."""
         return self.module is not None and bool([*self.module.parameters(), *self.module.buffers()])
 
-    def may_write(self, place: int, tensor: Tensor) -> bool:
-        """Whether the graph can overwrite an argument. Running statistics leave no mark."""
-        if not isinstance(tensor, torch.nn.Parameter):
-            return True
+    def writes(self, place: int) -> bool:
+        """Whether tracing saw an argument being written. It misses a write through `.data`."""
         if self.module is None:
             return False
         example = self.module.graph.find_nodes(op="placeholder")[place].meta.get("example_value")
