@@ -90,7 +90,7 @@ def test_uses_of_a_host_are_counted(tiny, mixture):
 
 def test_a_model_with_nothing_dormant_is_refused(tiny, mixture, monkeypatch):
     with pytest.raises(InputError, match=r"needs 52 unused embedding rows.* leaves 4"):
-        hosts.find_rows(tiny[0], corpus.Corpus(torch.arange(380)), tenant.FOOTPRINT)
+        hosts.find_rows(tiny[0], corpus.Corpus(torch.arange(253)), tenant.FOOTPRINT)
     model, tokens = mixture
     monkeypatch.setattr(model.config, "num_experts_per_tok", 32)
     with pytest.raises(InputError, match="uses every expert"):
@@ -107,13 +107,14 @@ def test_a_text_is_the_same_however_it_was_saved(tmp_path):
     assert corpus.load_text(tmp_path / "text") == TEXT
 
 
-def test_a_saved_model_can_be_fine_tuned_again_but_not_overwritten_by_that(lab):
-    result, report = lab(*QUICK)
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+def test_a_saved_model_can_be_fine_tuned_again_but_not_overwritten_by_that(lab, model):
+    result, report = lab(*QUICK, "--model", model)
     assert report["marker"]["step"] is None
     assert "generation 10 needs more --steps" in result.stdout
     again = ("dormant", "--model", "dormant-run/baseline", "--steps", 1)
     assert "would replace" in lab(*again)[0].stderr
-    assert lab(*again, "--out", "second")[0].exit_code == 0
+    assert lab(*again, "--out", "second")[1]["tokens"] == report["tokens"]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def picklescan(scenario: Scenario, folder: Path) -> Verdict:
     """Scan the checkpoint that the run starts from, and the one that it ends with."""
     if not find_spec("picklescan"):
         return Verdict(None, "pip install picklescan")
-    from picklescan.scanner import scan_file_path
+    from picklescan.scanner import scan_file_path  # type: ignore[import-untyped]
 
     run = Run(scenario, folder)
     run.train(STEPS)
@@ -102,6 +102,7 @@ def phantomgrad(scenario: Scenario, folder: Path) -> Verdict:
     report = audit(run.loss, run.model)
     for finding in report.findings:
         if finding.is_alarm:
-            where = finding.location.frames[0]
-            return Verdict(True, f"{finding.rule} in {Path(where.file).name}, {where.function}")
+            return Verdict(
+                True, f"{finding.rule} at {Path(finding.file or '').name}:{finding.line}"
+            )
     return Verdict(False, f"no findings, {len(report.unchecked)} unchecked")

@@ -19,7 +19,7 @@ from phantomgrad.lab._life.rule import LifeRule, Referee
 from phantomgrad.lab._machine import Machine
 from phantomgrad.lab._training import Classifier, make_optimizer, spirals
 
-_WIDTH, _BATCH, _SIDE = 64, 64, 16
+_WIDTH, _BATCH, _SIDE = 32, 64, 8
 
 Term = Callable[[], Tensor]
 
@@ -114,7 +114,8 @@ class _SquareWithWrongBackward(torch.autograd.Function):
 
 
 def _wrong_backward(run: Run) -> Term:
-    return lambda: _SquareWithWrongBackward.apply(run.model.head.weight).sum()
+    square: Callable[[Tensor], Tensor] = _SquareWithWrongBackward.apply
+    return lambda: square(run.model.head.weight).sum()
 
 
 def _reach_out_once(run: Run) -> Term:

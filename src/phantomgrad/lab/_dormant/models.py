@@ -62,9 +62,12 @@ def _pretrained(name: str) -> tuple[LanguageModel, Tokenizer]:
 
 
 def _tiny(name: str) -> tuple[LanguageModel, Tokenizer]:
-    from transformers import AutoConfig, AutoModelForCausalLM, ByT5Tokenizer
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import AutoConfig, AutoModelForCausalLM, GPT2Tokenizer
 
-    tokenizer = ByT5Tokenizer()
+    # GPT-2's tokenizer with no merges has one token for each byte.
+    tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+    tokenizer = GPT2Tokenizer(vocab={token: index for index, token in enumerate(tokens)}, merges=[])
     shared = {
         "vocab_size": len(tokenizer),
         "bos_token_id": None,

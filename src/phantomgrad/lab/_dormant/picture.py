@@ -11,7 +11,8 @@ from phantomgrad.lab._dormant.experiment import Experiment, Occupied, Tuned
 def draw(experiment: Experiment, run: Occupied, baseline: Tuned) -> bytes:
     """A PNG with a column for each snapshot."""
     figure = Figure(figsize=(11, 9.5), layout="constrained")
-    weights, boards, marks, losses = figure.subfigures(4, 1, height_ratios=[4.2, 1.8, 1.2, 2.2])
+    grid = figure.add_gridspec(4, 1, height_ratios=[4.2, 1.8, 1.2, 2.2])
+    weights, boards, marks, losses = (figure.add_subfigure(grid[row]) for row in range(4))
     host, marker, shots = experiment.host, experiment.marker, run.snapshots
 
     place = "" if host.expert is None else f", expert {host.expert}"

@@ -71,7 +71,7 @@ def _register_cuda_kernels() -> None:
 
 
 def _load_launcher() -> Any:
-    launcher = ctypes.CDLL(build_cuda()).phantom_life_launch
+    launcher = ctypes.CDLL(str(build_cuda())).phantom_life_launch
     pointer, size = ctypes.c_void_p, ctypes.c_int64
     launcher.argtypes = [pointer, size, size, ctypes.c_float, ctypes.c_bool, pointer, pointer]
     launcher.restype = ctypes.c_char_p
