@@ -26,6 +26,8 @@ _ALONE = 2
 """How many of the inputs whose gradients differ most get secants of their own."""
 _SHOWN = 0.25
 """The share of a suspected gap within which a secant must fall, to speak for one side."""
+_SHORT = 2.0**-12
+"""The spacing of 16-bit dtypes is above this."""
 _HELP = "run this part without torch.compile, or with its default options, and report the fault"
 
 
@@ -125,15 +127,12 @@ class _Trial:
         function, eager = Function(again, self._adjoints, at), Function(twin, self._adjoints, at)
         claim = function.gradient()
         eager_claim = eager.gradient() if self._region.same_draws else None
-        marked = list(gaps.items())
-        groups = [*(dict([pair]) for pair in marked[:_ALONE]), dict(marked[_ALONE:])]
         doubt = None
-        for group in (*groups, {} if alike else self._real):
+        for group, must_resolve in self._suspects(gaps, alike=alike):
             if not (direction := compiled.direction_along(group, self._region.pinned)):
                 continue
-            allowed = min(0.1, max(0.01, 8 * self._eps)) * max(
-                compiled.reach(claim, direction), compiled.reach(self._eager, direction)
-            )
+            reach = max(compiled.reach(claim, direction), compiled.reach(self._eager, direction))
+            allowed = min(0.1, max(0.01, 8 * self._eps)) * reach
             if alike and eager_claim is not None:
                 allowed = _SHOWN * compiled.along(group, direction)
                 lasting = compiled.along(eager_claim, direction) - compiled.along(claim, direction)
@@ -142,16 +141,29 @@ class _Trial:
             agrees, slope = _judge(function.slopes(claim, direction, allowed), allowed)
             if agrees is False and slope is not None:
                 eager_claim = eager.gradient() if eager_claim is None else eager_claim
-                agrees = self._is_in_source(
-                    slope, eager.slopes(eager_claim, direction, allowed), allowed
-                )
+                inherent = eager.slopes(eager_claim, direction, allowed)
+                agrees, must_resolve = self._is_in_source(slope, inherent, allowed), True
                 if agrees is False:
                     return self._departure(slope, group, exact=alike)
-            if agrees is None:
-                doubt = self.unchecked(
-                    "it differs from its eager twin, and secants cannot tell why"
-                )
+            if agrees is None and must_resolve:
+                doubt = self.unchecked("it differs from its eager twin, and secants cannot tell why")
         return doubt
+
+    def _suspects(self, gaps: Point, *, alike: bool) -> Iterator[tuple[Point, bool]]:
+        """Gradients to take secants along, and whether doubt remains if those show nothing."""
+        gross = [value for value, gap in gaps.items() if alike or self._is_gross(value, gap)]
+        # In 16 bits, the secant for one tensor is mostly noise: only a gross fault could show.
+        alone = gross if self._eps > _SHORT else list(dict.fromkeys([*gross, *gaps]))
+        for value in alone[:_ALONE]:
+            yield {value: gaps[value]}, value in gross
+        yield {value: gap for value, gap in gaps.items() if value not in alone[:_ALONE]}, alike
+        if not alike:
+            yield self._real, True
+
+    def _is_gross(self, value: Value, gap: Tensor) -> bool:
+        """Whether a gap is more than other draws make: unrelated gradients differ by √2 norms."""
+        sizes = [norm(side[value]) if value in side else 0.0 for side in (self._eager, self._real)]
+        return max(sizes) > 4 * min(sizes) or norm(gap) > 1.8 * max(sizes)
 
     def _is_in_source(self, slope: Slope, eager: Iterator[Slope], allowed: float) -> bool | None:
         """Whether the twin has the same gap, as after a detach, which other rules report."""
@@ -202,7 +214,7 @@ class _Trial:
             message="this compiled code's backward draws random numbers of its own",
             location=location,
             label="its gradient belongs to other draws than its forward used",
-            why="the compiler repeats a random operation in backward, instead of saving its result",
+            why="the compiler repeats a random operation in backward instead of saving its result",
             proof=f"after the same forward pass, with the same results, a second backward pass "
             f"gives a gradient that differs by {percent(share)}",
             help="raise activation_memory_budget, or checkpoint the random operation explicitly",
@@ -231,15 +243,16 @@ class _Trial:
 
 
 def _judge(slopes: Iterator[Slope], allowed: float) -> tuple[bool | None, Slope | None]:
-    """Whether some secant bears the claim out; False if two in a row agree on a gap instead."""
+    """Whether some secant bears the claim out; False if three in a row agree on a gap instead."""
     seen = []
     for slope in slopes:
         if abs(slope.gap) <= allowed:
             return True, slope
         seen.append(slope)
-    for short, long in itertools.pairwise(seen):
-        if abs(short.gap - long.gap) <= _SHOWN * abs(short.gap) and abs(short.gap) > 2 * allowed:
-            return False, short
+    for short, middle, long in zip(seen, seen[1:], seen[2:], strict=False):
+        spread = max(abs(short.gap - middle.gap), abs(long.gap - middle.gap))
+        if spread <= _SHOWN * abs(middle.gap) and abs(middle.gap) > 2 * allowed:
+            return False, middle
     return None, None
 
 

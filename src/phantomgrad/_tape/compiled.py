@@ -26,6 +26,7 @@ Point = Mapping[Value, Tensor]
 
 _STEPS = (2.0**-14, 2.0**-12, 2.0**-10, 2.0**-8, 2.0**-6, 2.0**-4, 2.0**-2)
 _LEAST_SIZE = 0.02  # of a weight, so that those which start at zero move too
+_FELT = 2.0**-6
 _ASIDE = 2.0**-6
 
 
@@ -83,7 +84,9 @@ class Function:
                 for v in direction
                 if v in claim
             )
-            if math.isfinite(rise) and blur <= 2 * step * resolution:
+            # Under autocast, a short step may not get past the first cast.
+            is_felt = rise != 0 or step >= _FELT
+            if is_felt and math.isfinite(rise) and blur <= 2 * step * resolution:
                 yield Slope(claimed / (2 * step), rise / (2 * step))
 
     def _moved(self, direction: Point, step: float) -> Point:
