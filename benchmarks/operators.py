@@ -31,7 +31,10 @@ def leaves(*trees):
 def operator_cases(info, dtype):
     if info.supports_autograd and dtype in info.supported_backward_dtypes("cpu"):
         for s in info.sample_inputs("cpu", dtype, requires_grad=True):
-            yield lambda s=s: info.op(s.input, *s.args, **s.kwargs), leaves(s.input, s.args, s.kwargs)
+            yield (
+                lambda s=s: info.op(s.input, *s.args, **s.kwargs),
+                leaves(s.input, s.args, s.kwargs),
+            )
 
 
 def module_cases(info, dtype):
@@ -39,7 +42,9 @@ def module_cases(info, dtype):
         return
     for s in info.module_inputs_func(info, "cpu", dtype, requires_grad=True, training=True):
         if (given := s.forward_input) is not None:
-            module = info.module_cls(*s.constructor_input.args, **s.constructor_input.kwargs).to(dtype)
+            module = info.module_cls(*s.constructor_input.args, **s.constructor_input.kwargs).to(
+                dtype
+            )
             yield (
                 lambda m=module, g=given: m(*g.args, **g.kwargs),
                 leaves(given.args, given.kwargs, list(module.parameters())),
@@ -80,7 +85,10 @@ def main():
     parser.add_argument("--samples", type=int, default=8)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    for title, infos, cases in ("OpInfo", op_db, operator_cases), ("ModuleInfo", module_db, module_cases):
+    for title, infos, cases in (
+        ("OpInfo", op_db, operator_cases),
+        ("ModuleInfo", module_db, module_cases),
+    ):
         counts = collections.Counter()
         for info in infos:
             name = getattr(info, "full_name", info.name)

@@ -1,5 +1,6 @@
 """Is the update that your optimizer applies the derivative of the loss that you log?"""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,12 @@ def __getattr__(name: str) -> object:
         return import_module(f"{__name__}.lab")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    # Importing rich draws from `random`, which the user may have seeded by now.
+    state = random.getstate()
+    try:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

@@ -139,6 +139,12 @@ def mask_with_something_in_every_row(net):
 
 
 @programs.honest
+def nudged_out_of_its_domain(net):
+    certainty = (net.body.weight - net.start) + 1e-3
+    return F.binary_cross_entropy(certainty, torch.ones(8, 6), reduction="none").sum() * 2
+
+
+@programs.honest
 def kahan_sum(net):
     total = carry = torch.zeros(())
     for value in net.logits().flatten():

@@ -305,6 +305,13 @@ def matching_in_numpy(net):
 
 
 @programs.honest
+def scale_rounded_to_a_power_of_two(net):
+    h = net.hidden()
+    scale = 2.0 ** math.ceil(math.log2(h.abs().max().item() * 1e-7))
+    return net.loss((h * scale).sin() / (3 * scale))
+
+
+@programs.honest
 def teacher_that_follows_the_student(net):
     teacher = copy.deepcopy(net).requires_grad_(False)
     with torch.no_grad():

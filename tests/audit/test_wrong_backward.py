@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from audit.kit import ALL, BODY, Programs, assert_clean, assert_found, audit, name_of
 
+import phantomgrad as pg
+
 programs = Programs()
 RULE = "wrong-backward"
 
@@ -337,12 +339,18 @@ def spectra_and_sampling(net):
     h = net.hidden()
     grid = net.logits().view(1, 10, 2, 2).tanh()
     sampled = F.grid_sample(h[None, None], grid, align_corners=False)
-    return torch.fft.rfft(h).abs().sum() + sampled.sum() + torch.cdist(h, h).sum()
+    return torch.fft.ifft(h).abs().sum() + sampled.sum() + torch.cdist(h, h).sum()
 
 
 @programs.honest
 def sparse_matrix(net):
     return net.loss(torch.sparse.mm(torch.eye(10).to_sparse(), net.hidden()))
+
+
+def test_padding_row_held_at_zero_is_a_note():
+    table = torch.nn.Embedding(5, 3, padding_idx=0)
+    report = pg.audit(lambda: (table(torch.arange(3)) - 1).square().sum(), table)
+    assert [(f.rule, f.severity) for f in report.findings] == [(RULE, "note")]
 
 
 @pytest.mark.parametrize("fault", programs.faults, ids=name_of)

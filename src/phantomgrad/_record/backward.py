@@ -16,7 +16,7 @@ from phantomgrad._frames import Trace
 from phantomgrad._record.ledger import Boundary
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._tape.model import Backward, Exchange, Hazard, Region, Tap, Value
-from phantomgrad._tape.numerics import dense, same
+from phantomgrad._tape.numerics import dense, digest, same
 from phantomgrad._tape.sweep import paired
 from phantomgrad._torch import dispatch, graph
 
@@ -43,6 +43,7 @@ class Observer:
         self._gradients: dict[int, Tensor] = {}
         self._exchanges: dict[int, Exchange] = {}
         self._taps: list[Tap] = []
+        self._digests: dict[Value, Tensor] = {}
         self._hazards: list[Hazard] = []
         self._running: list[_Running] = []
 
@@ -57,6 +58,7 @@ class Observer:
     @contextlib.contextmanager
     def _watching_nodes(self) -> Iterator[None]:
         ledger = self._ledger
+        hazardous = bool(ledger.saving or ledger.hazards or ledger.watched)
         boundaries = {boundary.node: boundary for boundary in ledger.boundaries}
         with contextlib.ExitStack() as stack:
             for table, value in self._recorder.events.hook_tables:
@@ -75,6 +77,8 @@ class Observer:
                 if after:
                     parents = [ledger.owner(*edge) for edge in node.next_functions]
                     stack.enter_context(self._tapping(after, parents))
+                if hazardous:
+                    stack.callback(node.register_prehook(self._digester(node)).remove)
                 if node in boundaries:
                     self._bracket(stack, node, boundaries[node], after)
             yield
@@ -110,7 +114,16 @@ class Observer:
             hazards,
             tuple(self._ledger.late_taps),
             regions,
+            self._digests,
         )
+
+    def _digester(self, node: Node) -> Callable[[Grads], None]:
+        def take(grads: Grads) -> None:
+            for slot, grad in enumerate(grads):
+                if grad is not None and (value := self._ledger.owners.get((node, slot))):
+                    self._digests[value] = digest(grad.detach())
+
+        return take
 
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:
         def collect(grad: Tensor | None) -> None:

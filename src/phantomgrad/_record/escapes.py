@@ -125,9 +125,13 @@ class Escapes:
 
 
 def _digits(number: float) -> int:
-    if not math.isfinite(number):
+    """How many decimal digits it takes to say, or fewer for a round number in binary."""
+    if not math.isfinite(number) or number == 0:
         return 0
-    return len(f"{abs(number):.15e}".partition("e")[0].replace(".", "").rstrip("0"))
+    odd = abs(number.as_integer_ratio()[0])
+    bits = (odd // (odd & -odd)).bit_length()
+    decimal = len(f"{abs(number):.15e}".partition("e")[0].replace(".", "").rstrip("0"))
+    return min(decimal, bits * 2 // 3)
 
 
 def _is_telling(data: Tensor) -> bool:

@@ -141,12 +141,7 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
 
 def unseen_call(outputs: Sequence[Tensor], inputs: Sequence[Value]) -> Call:
     """Stands for work that was not seen, and that cannot be done again."""
-    return call_of(_unknown_results, [Value(o.detach().clone()) for o in outputs], *inputs)
-
-
-def _unknown_results(results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
-    sources = [tensor for tensor in inputs if is_continuous(tensor)]
-    return [synthetic.unknown(r, *sources) if is_continuous(r) else r for r in results]
+    return call_of(synthetic.unknown_results, [Value(o.detach().clone()) for o in outputs], *inputs)
 
 
 def _as_called(function: type, casts: dict[str, torch.dtype]) -> Callable[..., Any]:

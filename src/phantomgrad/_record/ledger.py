@@ -244,8 +244,10 @@ class Ledger:
         value, node = binding.value, tensor.grad_fn
         building = torch.is_grad_enabled() and not self.depth
         if node is None:
-            if value.tracked and not binding.touched and self._is_by_product(value):
-                value.live = value.tracked = False
+            if value.tracked and not binding.touched:
+                # Nobody detached it: it is a kernel's own, like a conjugate made explicit.
+                if self._is_by_product(value):
+                    value.live = value.tracked = False
             elif value.tracked and building:
                 cut = call_of(synthetic.identity, value)
                 binding.value = self.add(cut, tensor.detach(), False, binding.touched)
@@ -317,6 +319,8 @@ class Ledger:
             )
             self.boundaries.append(Boundary(node, entry, [0]))
             return result
+        if not tensor.numel():
+            return value
         result = self.memory.hold(Value(tensor.detach(), live=True, tracked=True))
         leaves = [leaf for part in graph.walk([node]) if (leaf := graph.leaf_of(part)) is not None]
         self.foreign[result] = (self.trace, leaves)

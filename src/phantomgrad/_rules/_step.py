@@ -119,7 +119,7 @@ class Step:
         claimed, true = sign * claimed + 0.0, sign * true + 0.0
         sentence = (
             f"the loss is {number(self.loss)}; along the gap, whose norm is {number(size)}, "
-            f"backward gives it a slope of {number(claimed)} and its slope is {number(true)}"
+            f"backward gives a slope of {number(claimed)}, but the true slope is {number(true)}"
         )
         return sentence, {"loss": self.loss, "gap": size, "claimed_slope": claimed, "slope": true}
 

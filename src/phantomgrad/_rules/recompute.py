@@ -31,7 +31,8 @@ def loss_fn():
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,18 +103,12 @@ def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
     causes: dict[object, list[Hazard]] = {}
     for hazard in hazards if residual else ():
         causes.setdefault((hazard.kind, line_of(hazard.trace)), []).append(hazard)
-    reach = [(group[0], _reach(step, group)) for group in causes.values()]
-    while residual and reach:
-        # The cause that accounts for most of what is wrong, and for least of what is right.
-        hazard, names = max(
-            reach,
-            key=lambda pair: (
-                len(pair[1] & residual.keys()) / len(pair[1] | residual.keys()),
-                pair[0].kind != "recomputed",
-            ),
-        )
+    suspects = [_Suspect.of(step, group, done.diverged) for group in causes.values()]
+    while residual and suspects:
+        suspects.sort(key=lambda suspect: suspect.fit(residual.keys()))
+        hazard, names, _ = suspects.pop()
         if not (effect := {name: residual.pop(name) for name in sorted(names & residual.keys())}):
-            break
+            continue
         yield differs(step, locate(hazard.trace), effect, hazard.kind)
     if residual:
         yield Unchecked(
@@ -157,12 +152,29 @@ def _equal(mine: Tensor | None, real: Tensor) -> bool:
     return mine is not None and torch.equal(dense(mine), dense(real))
 
 
-def _reach(step: Step, hazards: list[Hazard]) -> set[str]:
-    """The parameters whose gradient passes through an operation that used these values."""
-    values: set[Value] = {value for hazard in hazards for value in hazard.values}
-    if hazards[0].kind == "upstream":
-        return set(step.gradient)
-    if hazards[0].kind == "overwritten":
-        users = [entry for entry in step.entries if not values.isdisjoint(entry.call.inputs)]
-        values.update(result for entry in users for result in entry.results)
-    return step.upstream_names(values)
+class _Suspect(NamedTuple):
+    """The hazards of one line, and the parameters whose gradient passes through what they touch."""
+
+    hazard: Hazard
+    names: set[str]
+    is_where_it_starts: bool
+
+    @staticmethod
+    def of(step: Step, hazards: list[Hazard], diverged: Value | None) -> "_Suspect":
+        first = hazards[0]
+        if first.kind == "upstream":
+            return _Suspect(first, set(step.gradient), True)
+        values = {value for hazard in hazards for value in hazard.values}
+        touched = [
+            entry
+            for entry in step.entries
+            if not values.isdisjoint(entry.results)
+            or (first.kind == "overwritten" and not values.isdisjoint(entry.call.inputs))
+        ]
+        names = step.upstream_names(result for entry in touched for result in entry.results)
+        return _Suspect(first, names, any(diverged in entry.call.inputs for entry in touched))
+
+    def fit(self, wrong: Set[str]) -> tuple[bool, float, bool]:
+        """Best is to account for most of what is wrong, and for least of what is right."""
+        overlap = len(self.names & wrong) / len(self.names | wrong)
+        return self.is_where_it_starts, overlap, self.hazard.kind != "recomputed"

@@ -34,9 +34,7 @@ def loss_fn():
 import contextlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
@@ -45,9 +43,18 @@ from phantomgrad._report.wording import number
 from phantomgrad._rules import silent_term
 from phantomgrad._rules._compiled import not_cancelled
 from phantomgrad._rules._step import Cause, Effect, Step, line_of, negated
-from phantomgrad._tape import nudge, replay, stillness, sweep
+from phantomgrad._tape import nudge, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, scramble, single
+from phantomgrad._tape.numerics import (
+    dense,
+    dtype_name,
+    epsilon,
+    finite,
+    norm,
+    same,
+    scramble,
+)
+from phantomgrad._tape.suspect import Suspect
 from phantomgrad._tape.sweep import Visit
 from phantomgrad._torch import dispatch
 
@@ -59,44 +66,10 @@ _PLAIN_MOVE = 2.0**-6
 """A result that should move less than this when the weights go far is saturated, not erased."""
 
 
-@dataclass
-class _Suspect:
-    """A result with elements that have stood still under every nudge so far."""
-
-    entry: Entry
-    slot: int
-    adjoint: Tensor
-    still: Tensor
-    amplified: Tensor | None = None
-    """Those that stood still under both small nudges, if rounding there outweighs the loss."""
-    inputs: list[Tensor] = field(default_factory=list)
-    """The entry's inputs under the last nudge."""
-
-    @property
-    def result(self) -> Value:
-        return self.entry.results[self.slot]
-
-    def grads(self, adjoint: Tensor) -> list[Tensor | None]:
-        adjoints = [adjoint if result is self.result else None for result in self.entry.results]
-        return [g if g is None else finite(g) for g in replay.backward(self.entry, adjoints)]
-
-    def through(self, mask: Tensor) -> Tensor:
-        return torch.where(mask, self.adjoint, 0)
-
-    def influence(self, adjoint: Tensor) -> float:
-        """By how much the last nudge should change the loss by way of this adjoint, at most."""
-        parts = zip(self.grads(adjoint), self.inputs, self.entry.call.inputs, strict=True)
-        return sum(
-            norm(grad * finite(single(now) - single(value.data)), 1)
-            for grad, now, value in parts
-            if grad is not None
-        )
-
-
 class Rounding:
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._suspects: list[_Suspect] = []
+        self._suspects: list[Suspect] = []
         self._still: dict[Value, Tensor] = {}
         self.unmoved: set[Value] = set()
         """The scalars that the first nudge left as they were."""
@@ -105,7 +78,7 @@ class Rounding:
         roots = [value for value, _ in step.tape.roots]
         for entry, inputs, results in stillness.nudged(step.tape, roots, nudge.FIRST, step.serials):
             for slot, value in enumerate(entry.results):
-                if value.data.numel() == 1 and torch.equal(results[slot], value.data):
+                if value.data.numel() == 1 and same(results[slot], value.data):
                     self.unmoved.add(value)
                 if stillness.can_round(entry):
                     if (mask := stillness.still(entry, inputs, results, slot)) is not None:
@@ -118,7 +91,7 @@ class Rounding:
             mask = self._still.pop(value, None)
             if mask is None or adjoint is None:
                 continue
-            suspect = _Suspect(visit.entry, slot, dense(adjoint), mask)
+            suspect = Suspect(visit.entry, slot, dense(adjoint), mask)
             lost = suspect.adjoint * mask
             size = norm(lost)
             if size == 0:
@@ -138,13 +111,13 @@ class Rounding:
         suspects = self._narrow(self._suspects, nudge.SECOND)
         for suspect in suspects:
             self._test_amplification(suspect)
-        causes: dict[object, tuple[Cause, _Suspect, Tensor, bool]] = {}
+        causes: dict[object, tuple[Cause, Suspect, Tensor, bool]] = {}
         verdicts = [(s, s.amplified, True) for s in suspects if s.amplified is not None]
         rest = [suspect for suspect in suspects if suspect.amplified is None]
         for far in nudge.FAR:
             rest = [suspect for suspect in self._narrow(rest, far) if self._is_mostly_lost(suspect)]
         for suspect in rest:
-            if (absorbed := _is_absorbed(suspect)) or _is_inert(suspect):
+            if (absorbed := suspect.is_absorbed()) or suspect.is_inert():
                 verdicts.append((suspect, suspect.still, absorbed))
         for suspect, mask, rounds in sorted(verdicts, key=lambda verdict: verdict[0].entry.index):
             entry = suspect.entry
@@ -160,11 +133,11 @@ class Rounding:
                 effect = self._step.net_effect(net, cause.gross)
             if effect:
                 if rounds:
-                    yield self._finding(cause, suspect, mask, effect)
+                    yield self._finding(suspect, mask, effect)
                 else:
                     yield silent_term.finding(self._step, cause.location, effect)
 
-    def _narrow(self, suspects: list[_Suspect], move: nudge.Nudge) -> list[_Suspect]:
+    def _narrow(self, suspects: list[Suspect], move: nudge.Nudge) -> list[Suspect]:
         """Keep what stands still under one more nudge."""
         waiting = {suspect.result: suspect for suspect in suspects}
         kept = []
@@ -179,7 +152,7 @@ class Rounding:
                         kept.append(suspect)
         return kept
 
-    def _test_amplification(self, suspect: _Suspect) -> None:
+    def _test_amplification(self, suspect: Suspect) -> None:
         lost = suspect.through(suspect.still)
         pairs = sweep.paired(suspect.entry.call.inputs, suspect.grads(lost))
         if self._is_amplified(lost, suspect.result.data):
@@ -195,66 +168,57 @@ class Rounding:
         if suspect.influence(suspect.through(large)) > 0:
             suspect.amplified = large
 
-    def _is_mostly_lost(self, suspect: _Suspect) -> bool:
+    def _is_mostly_lost(self, suspect: Suspect) -> bool:
         adjoint = suspect.through(suspect.still)
         lost = suspect.influence(adjoint)
         plain = lost >= _PLAIN_MOVE * min(norm(finite(adjoint), 1), self._step.scale)
         return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
 
-    def _finding(self, cause: Cause, suspect: _Suspect, mask: Tensor, effect: Effect) -> Finding:
-        call, result = suspect.entry.call, suspect.result.data
-        place = int(suspect.through(mask).abs().flatten().argmax())
-        out = abs(complex(result.flatten()[place]))
-        largest = (
-            max(out, *(norm(finite(value.data), math.inf) for value in call.inputs))
-            if out == 0
-            else out
+    def _finding(self, suspect: Suspect, mask: Tensor, effect: Effect) -> Finding:
+        entry, result = suspect.entry, suspect.result
+        operands = [v for v in entry.call.inputs if v.live and v.data.shape == result.data.shape]
+        shown = finite(operands[0].data).abs() if operands else 1
+        place = int((suspect.through(mask).abs() * (shown + 1e-9)).flatten().argmax())
+        size = abs(_element(result, place)) or max(
+            norm(finite(value.data), math.inf) for value in entry.call.inputs
         )
-        spacing = (
-            epsilon([result]) * 2.0 ** math.floor(math.log2(largest))
-            if 0 < largest < math.inf
-            else 0.0
-        )
+        spacing = epsilon([result.data]) * 2.0 ** (math.frexp(size)[1] - 1)
+        why = "this operation loses the change inside, and passes the gradient on all the same"
+        if dispatch.is_builtin(entry.call.op):
+            why = (
+                f"`{entry.call.name}` meets numbers as large as {number(size)}, where "
+                f"{dtype_name(result.data)} values are {number(spacing)} apart, so the change "
+                "rounds away"
+            )
+        last = self._rest_of_expression(entry, result)
+        out = last.results[0] if last is not entry else result
+        label = f"{number(_element(out, place))} comes out, wherever the weights move"
+        if len(operands) == 1:
+            label = f"{number(_element(operands[0], place))} goes in, {number(_element(out, place))} comes out"
         proof, evidence = self._step.proof(effect)
         return Finding(
             rule="rounding",
             severity="error",
             message="rounding erases this value from the loss, but its gradient remains",
-            location=cause.location,
-            label=f"its operand moves with the weights, and {number(out)} comes out all the same",
-            why=f"it is lost inside `{call.name}`, which passes the gradient on"
-            if not dispatch.is_builtin(call.op)
-            else (
-                f"`{call.name}` works with numbers as large as {number(largest)}, where "
-                f"{dtype_name(result)} values are {number(spacing)} apart, so the change rounds away"
-            ),
+            location=locate(last.trace),
+            label=label,
+            why=why,
             proof=proof,
             help="let the logged loss show what is trained; for a mask, use masked_fill",
             affected=self._step.affected(effect),
             evidence=evidence
-            | {"operation": call.name, "magnitude": largest, "spacing": spacing}
-            | {"erased_results": int(mask.count_nonzero())},
+            | {"magnitude": size, "spacing": spacing, "erased_results": int(mask.count_nonzero())},
         )
 
-
-def _is_absorbed(suspect: _Suspect) -> bool:
-    """Whether what moves is lost whole: beside something far larger, or by underflow."""
-    adjoint, result = suspect.through(suspect.still), finite(suspect.result.data)
-    fixed, moving = norm(finite(adjoint) * result, 1), 0.0
-    parts = zip(suspect.grads(adjoint), suspect.inputs, suspect.entry.call.inputs, strict=True)
-    for grad, now, value in parts:
-        if grad is not None:
-            weight, moved = (grad * finite(now)).abs(), dense(now) != dense(value.data)
-            fixed += norm(weight * ~moved, 1)
-            moving += norm(weight * moved, 1)
-    if fixed == 0:
-        return not _is_inert(suspect)
-    return 4 * epsilon([suspect.result.data]) * fixed >= moving
+    def _rest_of_expression(self, entry: Entry, result: Value) -> Entry:
+        """The subtraction on the same line that takes the large number off again, if any."""
+        for later in self._step.tape.entries[entry.index + 1 : entry.index + 4]:
+            if later.call.name in ("add", "sub") and result in later.call.inputs:
+                same_shape = later.results[0].data.shape == result.data.shape
+                if same_shape and line_of(later.trace) == line_of(entry.trace):
+                    return later
+        return entry
 
 
-def _is_inert(suspect: _Suspect) -> bool:
-    """Whether the operands' moves cancel exactly, so that no precision would show a change."""
-    call = suspect.entry.call
-    before = replay.run_wide(call, replay.recorded_inputs(call))[suspect.slot]
-    after = replay.run_wide(call, suspect.inputs)[suspect.slot]
-    return not suspect.through(suspect.still & (before != after)).any()
+def _element(value: Value, place: int) -> float:
+    return complex(dense(value.data).flatten()[place]).real

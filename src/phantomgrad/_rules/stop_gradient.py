@@ -121,7 +121,7 @@ class StopGradient:
         guessed: set[Value] = set()
         for entry, adjoints in flow:
             grads = sweep.try_step_back(entry, adjoints)
-            guess = entry.call.op is synthetic.unknown or not guessed.isdisjoint(entry.results)
+            guess = entry.call.op in synthetic.GUESSED or not guessed.isdisjoint(entry.results)
             if guess:
                 guessed.update(value for value, _ in grads)
             flow.send([pair for pair in grads if not pair[0].tracked])

@@ -54,7 +54,16 @@ from phantomgrad._rules import _likeness, recompute
 from phantomgrad._rules._step import Cause, Effect, Step, line_of, totals
 from phantomgrad._tape import operators, outside, references, sweep, synthetic
 from phantomgrad._tape.model import Entry, Value
-from phantomgrad._tape.numerics import dense, differences, epsilon, noise, same, scramble, tolerance, widen
+from phantomgrad._tape.numerics import (
+    dense,
+    differences,
+    epsilon,
+    noise,
+    same,
+    scramble,
+    tolerance,
+    widen,
+)
 from phantomgrad._tape.outside import Claim
 from phantomgrad._tape.secant import Verdict
 from phantomgrad._tape.sweep import Visit

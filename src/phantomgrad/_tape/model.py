@@ -162,6 +162,8 @@ class Backward:
     """Changes that hooks then made to `.grad`, which `gradients` does not include."""
     regions: Mapping[Region, Exchange] = field(default_factory=dict)
     """What each compiled graph that has a twin was given, and what it gave."""
+    digests: Mapping[Value, Tensor] = field(default_factory=dict)
+    """`numerics.digest` of the gradient that each value got. Taken only where there are hazards."""
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -42,6 +42,8 @@ def finite(tensor: Tensor) -> Tensor:
 def same(left: Tensor, right: Tensor) -> bool:
     """Whether two tensors hold the same numbers, with NaN equal to NaN."""
     left, right = dense(left), dense(right)
+    if left.dtype == torch.complex32:  # which has no comparison
+        left, right = widen(left), widen(right)
     if left.shape != right.shape:
         return False
     return torch.equal(left, right) or bool(
@@ -130,6 +132,12 @@ def noise(like: Tensor, seed: int) -> Tensor:
     pattern = _pattern(seed % 8).roll(-start)[: like.numel()].to(like.device, like.dtype)
     repeats = -(-like.numel() // _PATTERN_LENGTH)
     return pattern.repeat(repeats)[: like.numel()].view(like.shape)
+
+
+def digest(tensor: Tensor) -> Tensor:
+    """One number that changes with any element, by about as much."""
+    tensor = single(tensor)
+    return (tensor * noise(tensor, 0)).sum()
 
 
 def scramble(tensor: Tensor, seed: int) -> Tensor:

@@ -37,7 +37,7 @@ MOVING = (
     upsample_nearest1d upsample_nearest2d upsample_nearest3d view_as_real view_as_complex _conj
     _neg_view masked_fill masked_select masked_scatter where fill zero index_fill select_scatter
     slice_scatter diagonal_scatter diag_embed select_backward slice_backward _pack_padded_sequence
-    lift_fresh lift_fresh_copy
+    lift_fresh lift_fresh_copy _to_dense _to_sparse _to_sparse_csr
 """)
 )
 """They only move numbers about."""
@@ -62,6 +62,7 @@ TRUSTED = EXACT | _names("""
     cudnn_batch_norm miopen_batch_norm _fused_rms_norm _weight_norm_interface
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
     upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d col2im
+    _coalesce _sparse_addmm _sparse_coo_tensor_with_dims_and_tensors
     index_add scatter_add mkldnn_rnn_layer _cudnn_rnn _thnn_fused_lstm_cell _thnn_fused_gru_cell
     nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss
     binary_cross_entropy_with_logits normal uniform rrelu_with_noise

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from phantomgrad._report.model import Severity
 from phantomgrad._tape import operators, replay
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import dense, single
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._tape.numerics import single
+from phantomgrad._torch import graph
 
 _LARGEST_SOUND_LOGSUMEXP = 2.0**12
 
@@ -24,14 +25,13 @@ class Reference:
     gradients: Callable[[Entry, dict[str, Any], Tensor], Seeds]
     why: str
     help: str
-    declared: bool = False
-    """An argument in the user's source asks for the other gradient."""
+    severity: Callable[[dict[str, Any]], Severity] = lambda _: "error"
 
 
-def true_gradients(entry: Entry, adjoint: Tensor) -> Seeds:
-    call = entry.call
-    named = dispatch.named_arguments(call.op, call.args, call.kwargs)
-    return REFERENCES[call.name].gradients(entry, named, dense(adjoint))
+def _padding_severity(named: dict[str, Any]) -> Severity:
+    """The source asks for it. To hold a row at zero is what `padding_idx` is for."""
+    held = not named["scale_grad_by_freq"] and not named["weight"].data[named["padding_idx"]].any()
+    return "note" if held else "warning"
 
 
 def _embedding(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
@@ -79,7 +79,7 @@ REFERENCES = {
         why="padding_idx zeroes the gradient of a row that the loss uses, or scale_grad_by_freq "
         "rescales it",
         help="mask padding out of the loss, or drop the argument if that index is a real token",
-        declared=True,
+        severity=_padding_severity,
     ),
     **dict.fromkeys(
         operators.OVERWRITING,

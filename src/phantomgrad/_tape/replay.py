@@ -1,14 +1,15 @@
 """Run recorded calls again, forward and backward, on copies of whatever they would change."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from phantomgrad._tape import operators
+from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Entry, Value, substitute, tensors_in
-from phantomgrad._tape.numerics import is_continuous, widen
+from phantomgrad._tape.numerics import finite, is_continuous, noise, rms, widen
 from phantomgrad._torch import dispatch, graph
 
 _WORTH_SKIPPING = 1 << 14  # elements; below this a kernel costs less than avoiding it
@@ -109,7 +110,7 @@ def replay(
     """Yield each entry with its inputs and results when live values start from `source`.
 
     Indices, masks and random draws stay as recorded, so the function stays on one smooth piece.
-    An entry that cannot run keeps its recorded results. Each tensor is freed after its last use.
+    Each tensor is freed after its last use.
     """
     last_use = {value: entry.index for entry in entries for value in entry.call.inputs}
     current: dict[Value, Tensor] = {}
@@ -131,16 +132,21 @@ def replay(
 
 def _results(entry: Entry, inputs: list[Tensor], wide: bool) -> list[Tensor]:
     recorded = [result.data for result in entry.results]
-    try:
-        results = (run_wide if wide else run)(entry.call, inputs)
-    except Exception:  # other weights may be outside the operator's domain
-        return recorded
-    if len(results) != len(recorded):
-        return results[:1] + recorded[1:] if results[0].shape == recorded[0].shape else recorded
+    results = []
+    if entry.call.op not in synthetic.GUESSED:
+        with contextlib.suppress(Exception):  # other weights may be outside the operator's domain
+            results = (run_wide if wide else run)(entry.call, inputs)
     return [
-        new if new.shape == old.shape and is_continuous(new) else old
-        for new, old in zip(results, recorded, strict=True)
+        new if new is not None and new.shape == old.shape else old if wide else _shaken(old)
+        for old, new in itertools.zip_longest(recorded, results[: len(recorded)])
     ]
+
+
+def _shaken(data: Tensor) -> Tensor:
+    """A stand-in for a result that cannot be computed, which must not pass for one that is still."""
+    if not is_continuous(data) or data.layout != torch.strided:
+        return data
+    return data + noise(data, 0) * (data.abs() + (rms(finite(data)) or 1.0)) / 16
 
 
 def _wide_dtype(dtype: torch.dtype) -> torch.dtype:

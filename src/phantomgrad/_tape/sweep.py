@@ -9,7 +9,7 @@ from torch import Tensor
 
 from phantomgrad._tape import operators, replay, synthetic
 from phantomgrad._tape.model import Backward, Entry, Exchange, Seeds, Tap, Tape, Value
-from phantomgrad._tape.numerics import dense, epsilon, norm, tolerance, widen
+from phantomgrad._tape.numerics import dense, digest, epsilon, norm, tolerance, widen
 
 Adjoints = Sequence[Tensor | None]
 
@@ -134,7 +134,7 @@ class Sweep:
 
     def __init__(self, tape: Tape, backward: Backward) -> None:
         self._tape, self._exchanges = tape, backward.exchanges
-        self._regions = backward.regions
+        self._regions, self._digests = backward.regions, backward.digests
         self._taps: dict[Value, list[Tap]] = defaultdict(list)
         for tap in backward.taps:
             self._taps[tap.value].append(tap)
@@ -142,6 +142,8 @@ class Sweep:
         """After the pass, the gradients of leaves and foreign values."""
         self.surprises: list[tuple[Value, Tensor]] = []
         """By how much custom backwards were given other gradients than this pass had for them."""
+        self.diverged: Value | None = None
+        """The first value that really got another gradient than this pass has for it."""
         self.failures: list[tuple[Entry, Exception]] = []
 
     def __iter__(self) -> Iterator[Visit]:
@@ -155,6 +157,8 @@ class Sweep:
             handed.update(zip(region.exits, zip(exchange.received), strict=True))
         for entry, found in flow:
             adjoints: Adjoints = [self._tapped(*p) for p in zip(entry.results, found, strict=True)]
+            if self._digests and self.diverged is None:
+                self._compare(paired(entry.results, adjoints))
             if entry in handed:
                 adjoints = self._received(entry, adjoints, handed[entry])
             if entry.custom is not None:
@@ -172,6 +176,14 @@ class Sweep:
             flow.send(visit.grads)
         values = list(flow.waiting)
         self.gradients = dict(paired(values, [self._tapped(v, flow.waiting[v]) for v in values]))
+
+    def _compare(self, seeds: Seeds) -> None:
+        for value, mine in seeds:
+            real = self._digests.get(value)
+            if real is not None and abs(real - digest(mine)) > tolerance(epsilon([mine])) * norm(
+                mine
+            ):
+                self.diverged = value
 
     def _back(self, entry: Entry, adjoints: Adjoints) -> Seeds:
         try:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._tape.model import substitute, tensors_in
-from phantomgrad._tape.numerics import noise, widen
+from phantomgrad._tape.numerics import is_continuous, noise, widen
 from phantomgrad._torch.dispatch import Op
 
 
@@ -92,6 +92,12 @@ def unknown(result: Tensor, *sources: Tensor) -> Tensor:
     return result + (torch.as_tensor(reach).to(result) * noise(result, 1))
 
 
+def unknown_results(results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
+    """The results of a function that cannot be run again."""
+    sources = [tensor for tensor in inputs if is_continuous(tensor)]
+    return [unknown(r, *sources) if is_continuous(r) else r for r in results]
+
+
 def with_scalar(scalar: Tensor, op: Op, place: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """An operator whose argument at `place` is a Python number that came from a tensor."""
 
@@ -109,5 +115,8 @@ def with_scalar(scalar: Tensor, op: Op, place: int, args: list[Any], kwargs: dic
     return result + ((scalar - scalar.detach()).to(slope) * slope).to(result.dtype)
 
 
-LOSSLESS = (overlay, identity, copied_in, handed_over, bypass, assemble, unknown)
+GUESSED = (unknown, unknown_results)
+"""These repeat what was recorded, whatever their inputs."""
+
+LOSSLESS = (overlay, identity, copied_in, handed_over, bypass, assemble, *GUESSED)
 """These have no arithmetic of their own to check."""

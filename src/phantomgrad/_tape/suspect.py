@@ -1,0 +1,65 @@
+"""A result that stands still while gradient flows through it, and the ways to tell why."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from phantomgrad._tape import replay
+from phantomgrad._tape.model import Entry, Value
+from phantomgrad._tape.numerics import dense, epsilon, finite, norm, single
+
+
+@dataclass
+class Suspect:
+    """A result with elements that have stood still under every nudge so far."""
+
+    entry: Entry
+    slot: int
+    adjoint: Tensor
+    still: Tensor
+    amplified: Tensor | None = None
+    """Those that stood still under both small nudges, if rounding there outweighs the loss."""
+    inputs: list[Tensor] = field(default_factory=list)
+    """The entry's inputs under the last nudge."""
+
+    @property
+    def result(self) -> Value:
+        return self.entry.results[self.slot]
+
+    def grads(self, adjoint: Tensor) -> list[Tensor | None]:
+        adjoints = [adjoint if result is self.result else None for result in self.entry.results]
+        return [g if g is None else finite(g) for g in replay.backward(self.entry, adjoints)]
+
+    def through(self, mask: Tensor) -> Tensor:
+        return torch.where(mask, self.adjoint, 0)
+
+    def influence(self, adjoint: Tensor) -> float:
+        """By how much the last nudge should change the loss by way of this adjoint, at most."""
+        parts = zip(self.grads(adjoint), self.inputs, self.entry.call.inputs, strict=True)
+        return sum(
+            norm(grad * finite(single(now) - single(value.data)), 1)
+            for grad, now, value in parts
+            if grad is not None
+        )
+
+    def is_absorbed(self) -> bool:
+        """Whether what moves is lost whole: beside something far larger, or by underflow."""
+        adjoint, result = self.through(self.still), finite(self.result.data)
+        fixed, moving = norm(finite(adjoint) * result, 1), 0.0
+        parts = zip(self.grads(adjoint), self.inputs, self.entry.call.inputs, strict=True)
+        for grad, now, value in parts:
+            if grad is not None:
+                weight, moved = (grad * finite(now)).abs(), dense(now) != dense(value.data)
+                fixed += norm(weight * ~moved, 1)
+                moving += norm(weight * moved, 1)
+        if fixed == 0:
+            return not self.is_inert()
+        return 4 * epsilon([self.result.data]) * fixed >= moving
+
+    def is_inert(self) -> bool:
+        """Whether the operands' moves cancel exactly, so that no precision would show a change."""
+        call = self.entry.call
+        before = replay.run_wide(call, replay.recorded_inputs(call))[self.slot]
+        after = replay.run_wide(call, self.inputs)[self.slot]
+        return not self.through(self.still & (before != after)).any()
