@@ -167,6 +167,8 @@ class Report:
     """The entries in the user's settings that accept nothing here."""
     scope: tuple[str, ...] = ()
     """Sentences on what was examined, and on what this kind of examination cannot see."""
+    root: str | None = field(default=None, compare=False, repr=False)
+    """The repository of a report that was saved. None means: the one that we are in."""
 
     @property
     def is_empty(self) -> bool:

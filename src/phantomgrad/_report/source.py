@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from phantomgrad._report.model import Frame, Location
+from phantomgrad._report.model import Frame, Location, Report
 
 _PACKAGE = Path(__file__).parents[1]
 _CONTEXT = 120
@@ -86,6 +86,17 @@ def callers(location: Location) -> tuple[Frame, ...]:
     if own is None:
         return stack[:_CALLERS]
     return (*stack[: min(own, _CALLERS - 1)], stack[own])
+
+
+def root_of(report: Report) -> str:
+    """The top of the report's Git repository. Outside one, the working directory."""
+    if report.root is not None:
+        return report.root
+    try:
+        here = Path.cwd()
+        return str(next((path for path in (here, *here.parents) if (path / ".git").exists()), here))
+    except OSError:  # The audited script removed its working directory.
+        return ""
 
 
 def short_path(file: str) -> str:

@@ -39,6 +39,7 @@ def render(report: Report) -> str:
 
 def to_dict(report: Report) -> dict[str, Any]:
     """The report as JSON data, with its source lines, so that it can be shown anywhere."""
+    report = dataclasses.replace(report, root=source.root_of(report))
     return {"schema": SCHEMA, "ok": report.ok, "complete": report.complete, **_encode(report)}
 
 

@@ -9,16 +9,20 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from phantomgrad._report import source, wording
+from phantomgrad._report import source, terms, wording
 from phantomgrad._report.model import Finding, Frame, Report
 from phantomgrad._report.source import plain
 
 __all__ = ["plain", "print_finding", "print_report", "render"]
 
 _WIDTH = 100
-_PARAMETERS = 6
 _TERMS = 12
-_COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_COLOURS = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "note": "bold cyan",
+    "good": "bold green",
+}
 _MARGIN = "bold blue"
 
 
@@ -54,17 +58,16 @@ def _report(report: Report) -> Iterator[Text]:
         if lines := list(section):
             yield from lines
             yield Text()
-    colour = "red" if not report.ok else "green" if report.complete else "yellow"
     yield Text.assemble(
         "phantomgrad: ",
-        (wording.verdict(report), "bold yellow" if report.is_empty else f"bold {colour}"),
+        (wording.verdict(report), _COLOURS[wording.mood(report)]),
         f" ({'; '.join(wording.tally(report))}).",
     )
 
 
 def _finding(finding: Finding, kind: str) -> Iterator[Text]:
     accepted = finding.accepted is not None
-    colour = "bold green" if accepted else _COLOURS[finding.severity]
+    colour = _COLOURS["good" if accepted else finding.severity]
     title = f"{'accepted ' if accepted else ''}{finding.severity}[{plain(finding.rule)}]"
     yield Text.assemble((title, colour), (f": {plain(finding.message)}", "bold"))
 
@@ -81,23 +84,8 @@ def _finding(finding: Finding, kind: str) -> Iterator[Text]:
     if finding.accepted is not None:
         yield from _field(margin, "reason", finding.accepted)
         return
-    parameters = [wording.parameter(affected, kind) for affected in finding.affected]
-    history = [
-        f"{snapshot.checkpoint} {wording.number(snapshot.moved)}"
-        for snapshot in finding.history
-        if snapshot.moved is not None
-    ]
-    fields = {
-        "why": finding.why,
-        "evidence": finding.proof,
-        "seen": wording.when(finding),
-        "parameters": wording.some(parameters, _PARAMETERS),
-        "RMS change up to each checkpoint": ", ".join(history) if len(history) > 1 else "",
-        "looks like": finding.looks_like,
-        "help": finding.help,
-    }
-    for name, text in fields.items():
-        yield from _field(margin, name, text or "")
+    for name, text in wording.explanation(finding, kind).items():
+        yield from _field(margin, name, text)
     if finding.entry:
         yield from _field(margin, "accept", "if this is intended, add to pyproject.toml:")
         yield from (Text(f"{margin}     {plain(line)}") for line in finding.entry.splitlines())
@@ -119,9 +107,8 @@ def _snippet(frame: Frame, margin: str, mark: Text, label: str) -> Iterator[Text
 
 
 def _field(margin: str, name: str, text: str) -> Iterator[Text]:
-    if text:
-        head = Text.assemble((f"{margin} = ", _MARGIN), (f"{name}: ", "bold"))
-        yield from _wrapped(head, text, indent=len(margin) + 3)
+    head = Text.assemble((f"{margin} = ", _MARGIN), (f"{name}: ", "bold"))
+    return _wrapped(head, text, indent=len(margin) + 3)
 
 
 def _wrapped(head: Text, text: str, indent: int = 2) -> Iterator[Text]:
@@ -147,26 +134,26 @@ def _unchecked(report: Report) -> Iterator[Text]:
 
 
 def _terms(report: Report) -> Iterator[Text]:
-    terms = wording.latest_terms(report)
-    if not terms:
+    latest = terms.latest(report)
+    if not latest:
         return
-    step = "" if terms[0].step is None else f" at step {terms[0].step}"
+    step = "" if latest[0].step is None else f" at step {latest[0].step}"
     yield Text(f"terms of the loss{step}:", "bold")
     yield Text(f"{'value':>11}  {'gradient norm':>13}  where", "dim")
-    if len(terms) > _TERMS:
-        terms.sort(key=lambda term: (not wording.is_silent(term), -term.norm))
-    for term in terms[:_TERMS]:
+    if len(latest) > _TERMS:
+        latest.sort(key=terms.prominence)
+    for term in latest[:_TERMS]:
         numbers = f"{wording.number(term.value):>11}  {wording.number(term.norm):>13}  "
-        line = Text.assemble((numbers, "bold yellow" if wording.is_silent(term) else ""))
+        line = Text.assemble((numbers, "bold yellow" if terms.is_silent(term) else ""))
         for frame in term.location.frames[:1]:
             line.append(source.place(frame))
             if excerpt := source.excerpt(frame):
                 line.append(f"  {source.shorten(excerpt.marked, 60)}", "dim")
         yield line
         if term.push:
-            yield Text(f"{'':30}pushes {plain(wording.strongest(term, 2))}", "dim")
-    if len(terms) > _TERMS:
-        yield Text(f"  and {len(terms) - _TERMS:,} more, which the JSON and HTML reports list")
+            yield Text(f"{'':30}pushes {plain(terms.strongest(term, 2))}", "dim")
+    if len(latest) > _TERMS:
+        yield Text(f"  and {len(latest) - _TERMS:,} more, which the JSON report lists")
 
 
 def _remarks(report: Report) -> Iterator[Text]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from phantomgrad._report.model import SEVERITIES, Affected, Finding, Report, Term, Unchecked
+from phantomgrad._report.model import SEVERITIES, Affected, Finding, Report, Unchecked
 
 
 def count(number: int, noun: str) -> str:
@@ -57,26 +57,24 @@ def when(item: Finding | Unchecked) -> str:
     return ", ".join(parts)
 
 
+def explanation(finding: Finding, kind: str, listed: int = 6) -> dict[str, str]:
+    """What a finding says beyond its message, by heading. `listed` parameters are named."""
+    moves = [f"{s.checkpoint} {number(s.moved)}" for s in finding.history if s.moved is not None]
+    fields = {
+        "why": finding.why,
+        "evidence": finding.proof,
+        "seen": when(finding),
+        "parameters": some([parameter(affected, kind) for affected in finding.affected], listed),
+        "over time": f"RMS change on reaching {', '.join(moves)}" if len(moves) > 1 else "",
+        "looks like": finding.looks_like,
+        "help": finding.help,
+    }
+    return {name: text for name, text in fields.items() if text}
+
+
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     """Errors, warnings, notes, and then what is accepted."""
     return sorted(findings, key=lambda f: (f.accepted is not None, SEVERITIES.index(f.severity)))
-
-
-def latest_terms(report: Report) -> list[Term]:
-    """The terms of the last step that has any."""
-    last = max((term.step for term in report.terms if term.step is not None), default=None)
-    return [term for term in report.terms if term.step == last]
-
-
-def is_silent(term: Term) -> bool:
-    """Whether a term pushes weights while it adds nothing to the loss."""
-    return term.value == 0 and term.norm > 0
-
-
-def strongest(term: Term, limit: int) -> str:
-    """The parameters that a term pushes hardest."""
-    pushes = sorted(term.push.items(), key=lambda item: -item[1])
-    return some([f"{name} ({number(norm)})" for name, norm in pushes], limit)
 
 
 def verdict(report: Report) -> str:
@@ -90,6 +88,13 @@ def verdict(report: Report) -> str:
     if report.complete:
         return clean
     return f"{clean} in what was checked" if report.ok else "Incomplete, and the audit is strict"
+
+
+def mood(report: Report) -> str:
+    """How to colour the verdict: `error`, `warning` or `good`."""
+    if not report.ok:
+        return "error"
+    return "good" if report.complete and not report.is_empty else "warning"
 
 
 def tally(report: Report) -> list[str]:
