@@ -7,6 +7,7 @@ So that global can be swapped at any time, without a recompile and whatever the 
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -23,6 +24,7 @@ from phantomgrad._frames import Trace
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _PREFIX = "__compiled_fn"
+_WRAPPER = "compile_wrapper"
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GRAPH = "_phantomgrad_graph"
 """The attribute of a compiled function that holds its `Graph`, so that the two end together."""
@@ -79,13 +81,52 @@ def intercepting(handler: Handler, paused: Pause) -> Iterator[None]:
     for scope, name, compiled in swaps:
         scope[name] = _stand_in(name, compiled, handler)
     convert_frame.CatchErrorsWrapper.__call__ = convert_unobserved  # type: ignore[method-assign]
+    _mend_keys_on_return()
     try:
         yield
     finally:
+        _mend_keys_on_return()
         convert_frame.CatchErrorsWrapper.__call__ = convert  # type: ignore[method-assign]
         for scope, name, compiled in swaps:
             if name in scope:
                 scope[name] = compiled
+
+
+def _mend_keys_on_return() -> None:
+    """Let a dispatch mode begin or end inside the compiled functions that are running.
+
+    On return, each puts the dispatch keys back as it found them, whatever modes there now are.
+    A loop whose `backward` or `step` is in a compiled function starts and stops recording there.
+    """
+    from torch._dynamo import eval_frame as module
+
+    restore = module._maybe_set_eval_frame
+    if hasattr(restore, "mends_keys") or not (running := {id(f) for f in _compiled_frames()}):
+        return
+
+    def mend_and_restore(callback: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == _WRAPPER and threading.get_ident() == thread:
+            has_modes = torch._C._len_torch_dispatch_stack() > 0
+            for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+                torch._C._dispatch_tls_set_dispatch_key_included(key, has_modes)
+            running.discard(id(caller))
+            if not running:
+                module._maybe_set_eval_frame = restore
+        return restore(callback)
+
+    thread = threading.get_ident()
+    vars(mend_and_restore)["mends_keys"] = True
+    module._maybe_set_eval_frame = mend_and_restore
+
+
+def _compiled_frames() -> Iterator[FrameType]:
+    """The running calls of `torch.compile`'s wrapper, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == _WRAPPER:
+            yield frame
+        frame = frame.f_back
 
 
 def _compiled_globals() -> list[tuple[dict[str, Any], str]]:
@@ -159,10 +200,7 @@ def _find_module(name: str, compiled: Callable[..., Any]) -> GraphModule | None:
 
 def call_site() -> Trace:
     """The stack that called the running compiled function, without Dynamo's rewritten frames."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "compile_wrapper":
-        frame = frame.f_back
-    return _frames.capture(frame)
+    return _frames.capture(next(_compiled_frames(), None))
 
 
 def is_checkpoint(node: Node) -> bool:
