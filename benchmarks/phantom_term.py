@@ -15,7 +15,7 @@ from phantomgrad.lab._life.rule import LifeRule
 from phantomgrad.lab._mnist.data import Split
 from phantomgrad.lab._mnist.experiment import BATCH, BOARD, PhantomRun, Run
 
-WARM_UP, ROUNDS = 5, 300
+WARM_UP, ROUNDS = 5, 400
 
 
 def seconds(run):
@@ -41,10 +41,12 @@ def main():
         for name in order.sample(list(runs), len(runs)):
             times[name].append(seconds(runs[name]))
 
-    print(f"{'MNIST CNN, batch 128':22}{'ms a step':>10}{'ratio':>8}  quartiles")
+    print(f"{'MNIST CNN, batch 128':22}{'ms a step':>10}{'ratio':>8}  95% interval")
     for name, own in times.items():
         ratios = [a / b for a, b in zip(own, times["baseline"], strict=True)][WARM_UP:]
-        low, middle, high = statistics.quantiles(ratios)
+        # The median's confidence interval, from order statistics.
+        ratios.sort()
+        low, middle, high = (ratios[ROUNDS // 2 + k * round(ROUNDS**0.5)] for k in (-1, 0, 1))
         step = 1000 * statistics.median(own[WARM_UP:])
         print(f"{name:22}{step:10.1f}{middle:8.3f}  {low:.3f} to {high:.3f}")
 

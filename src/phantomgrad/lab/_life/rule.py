@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,8 +47,12 @@ class LifeRule:
         cells = board.long()
         columns = cells + cells.roll(1, 0) + cells.roll(-1, 0)
         neighbours = columns + columns.roll(1, 1) + columns.roll(-1, 1) - cells
-        fate = [[count in counts for count in range(9)] for counts in (self.birth, self.survival)]
-        return torch.tensor(fate, dtype=board.dtype, device=board.device)[cells, neighbours]
+        return self._fates.to(board)[cells, neighbours]
+
+    @cached_property
+    def _fates(self) -> Tensor:
+        """Whether a cell lives on, by whether it is alive and by its number of live neighbours."""
+        return torch.tensor([[n in part for n in range(9)] for part in (self.birth, self.survival)])
 
 
 class Referee:

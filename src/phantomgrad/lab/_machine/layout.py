@@ -29,7 +29,8 @@ def round_level(level: float) -> float:
 
 
 def magnitude(values: Tensor) -> int:
-    return max(-int(values.min()), int(values.max()))
+    least, most = values.aminmax()
+    return max(-int(least), int(most))
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,15 @@ class Layout:
         return self.copies * self.cells * self.digits + (self.copies + 1 if self.latched else 0)
 
     def encode(self, values: Tensor) -> Tensor:
+        if self.digits == 1:
+            return values.flatten()
         digits = values.reshape(-1, 1) >> self._shifts()
         digits[:, :-1] &= 2**self.width - 1
         return digits.flatten()
 
     def decode(self, digits: Tensor) -> Tensor:
+        if self.digits == 1:
+            return digits.clone()
         return (digits.view(self.cells, self.digits) << self._shifts()).sum(dim=1)
 
     def level(self, weights: Tensor) -> float | None:
@@ -71,8 +76,10 @@ class Layout:
 
     def join(self, copies: Tensor, current: int) -> Tensor:
         """The positions of all weights, with the clock at copy `current`."""
+        if not self.latched:
+            return copies.flatten().double()
         clock = [*(index == current for index in range(self.copies)), _RULER]
-        return torch.cat([copies.flatten(), torch.tensor(clock)])[: self.size].double()
+        return torch.cat([copies.flatten(), torch.tensor(clock)]).double()
 
     def _shifts(self) -> Tensor:
         return torch.arange(self.digits) * self.width

@@ -148,7 +148,9 @@ class Machine:
 
         weights = self._site.weights()
         limit = torch.finfo(weights.dtype).max / 2
-        if not self._layout.latched and gradient.abs().max() > limit:
+        if self._layout.latched:
+            gradient = gradient.clamp(-limit, limit)
+        elif float(gradient.abs().max()) > limit:
             raise InputError(
                 f"At a learning rate of {self._drive.lr:g}, the gradient that makes a transition "
                 f"in one step overflows {dtype_name(weights.dtype)}. Raise the rate, or pass a "
@@ -156,7 +158,7 @@ class Machine:
             )
         # float16 has no constant that absorbs more than 16.
         wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
-        return phantom_loss(wide, gradient.clamp(-limit, limit)).to(weights.dtype)
+        return phantom_loss(wide, gradient).to(weights.dtype)
 
     def _targets(self, reading: _Reading, orbit: Tensor) -> Tensor:
         """Hold the current copy, fill the others with its successors, and then move the clock."""
@@ -182,7 +184,7 @@ class Machine:
 
     def _read(self) -> _Reading:
         weights = self._site.read(self._site.parameter)
-        if not weights.isfinite().all():
+        if not math.isfinite(weights.sum()):
             raise InputError("The machine's weights are no longer finite: training has diverged.")
         level = self._layout.level(weights)
         if level is None:
@@ -211,17 +213,17 @@ class Machine:
 
     def _orbit(self, digits: Tensor, level: float) -> Tensor:
         """The digits of a state and of as many successors as there is use for, one a row."""
+        capacity = min(self._capacity, self._drive.largest_weight() / level)
         orbit = [digits]
         for _ in range(max(self._layout.copies - 1, 1)):
-            orbit.append(self._layout.encode(self._successor(self._decode(orbit[-1]))))
-        capacity = min(self._capacity, self._drive.largest_weight() / level)
-        for member in orbit:
-            if magnitude(member) > capacity:
+            values = self._successor(self._decode(orbit[-1]))
+            orbit.append(self._layout.encode(values))
+            if magnitude(orbit[-1]) > capacity:
                 raise InputError(
-                    f"The state reaches a magnitude of {magnitude(self._layout.decode(member)):,}, "
-                    "more than its weights can hold in their dtype and against weight decay. Pass "
-                    "largest= with the largest magnitude that it will reach, and a weight with "
-                    "room for more digits."
+                    f"The state reaches a magnitude of {magnitude(values):,}, more than its "
+                    "weights can hold in their dtype and against weight decay. Pass largest= with "
+                    "the largest magnitude that it will reach, and a weight with room for more "
+                    "digits."
                 )
         return torch.stack(orbit)
 
@@ -237,10 +239,11 @@ class Machine:
                 "It must keep the state's shape."
             )
         values = _integers(result, "The rule's result")
-        if not torch.equal(values.to(self._like.dtype).long(), values):
+        dtype = self._like.dtype
+        if result.dtype != dtype and not torch.equal(values.to(dtype).long(), values):
             raise InputError(
-                f"The rule's result does not fit the state's dtype, "
-                f"{dtype_name(self._like.dtype)}. Start from a state of a wider one."
+                f"The rule's result does not fit the state's dtype, {dtype_name(dtype)}. Start "
+                "from a state of a wider one."
             )
         return values
 
@@ -288,7 +291,7 @@ class Machine:
 def _integers(tensor: Tensor, role: str) -> Tensor:
     """`tensor` as int64 on the CPU."""
     if not tensor.is_complex():
-        values = tensor.detach().cpu().long()
+        values = tensor.to("cpu", torch.int64, copy=True)
         if not tensor.is_floating_point() or torch.equal(values.double(), tensor.cpu().double()):
             return values
     raise InputError(f"{role} must hold whole numbers. Round it, or use transition_loss.")
