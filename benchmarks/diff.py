@@ -24,7 +24,6 @@ from phantomgrad._diff.compare import compare
 WIDTH, BAND = 8192, 1024
 BLOCK = ((500, 532), (3003, 3035))
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
-ROUNDS = 3
 
 
 def write_pair(paths: list[Path], code: str, gigabytes: float) -> None:
@@ -37,13 +36,14 @@ def write_pair(paths: list[Path], code: str, gigabytes: float) -> None:
     with paths[0].open("wb") as base_file, paths[1].open("wb") as tuned_file:
         for file in (base_file, tuned_file):
             file.write(len(header).to_bytes(8, "little") + header)
+        bases = torch.randn(5, BAND, WIDTH) * 0.02
+        stock = [x.to(dtype) for x in (bases, bases + torch.randn_like(bases) * 0.001)]
         for band in range(bands):
-            base = torch.randn(BAND, WIDTH) * 0.02
-            tuned = base + torch.randn(BAND, WIDTH) * 0.001
+            base, tuned = (values[band % len(bases)].clone() for values in stock)
             if band == 0:
                 tuned[slice(*BLOCK[0]), slice(*BLOCK[1])] = torch.randn(32, 32).sign() * 0.02
             for file, values in ((base_file, base), (tuned_file, tuned)):
-                file.write(values.to(dtype).view(torch.uint8).numpy())
+                file.write(values.view(torch.uint8).numpy())
     os.sync()
 
 
@@ -96,11 +96,11 @@ def measure(side: str, paths: list[Path], *, cold: bool) -> dict[str, float]:
 
 
 def report(code: str, paths: list[Path]) -> None:
-    for cache, clock in (("page cache", "cpu"), ("disk", "wall")):
+    for cache, clock, rounds in (("page cache", "cpu", 3), ("disk", "wall", 1)):
         read_bytes(paths)
         runs = [
             {side: measure(side, paths, cold=cache == "disk") for side in SIDES}
-            for _ in range(ROUNDS)
+            for _ in range(rounds)
         ]
         seconds = statistics.median(run["diff"][clock] for run in runs)
         peak = max(run["diff"]["memory"] for run in runs)
@@ -119,7 +119,7 @@ def main() -> None:
     if options.side:
         measure_here(options.side[0], [Path(path) for path in options.side[1:]])
         return
-    print(f"Two checkpoints of {options.gigabytes:g} GB, one tensor each; median of {ROUNDS}")
+    print(f"Two checkpoints of {options.gigabytes:g} GB, one tensor each")
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{name}.safetensors") for name in ("base", "tuned")]
         for code in DTYPES:

@@ -61,8 +61,8 @@ class Output:
         """As `emit`, for a report as it stands. No failure to write costs another format."""
         if _STANDARD_OUTPUT in self.files.values():
             file = sys.stderr
-        # A closed pipe must not cost the files.
-        with contextlib.suppress(OSError):
+        # A broken pipe, or a stream that the script closed, must not cost the files.
+        with contextlib.suppress(OSError, ValueError):
             terminal.print_report(report, file)
         jobs = [functools.partial(_write, report, *item) for item in self.files.items()]
         if self.tensorboard:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 
 import click
@@ -10,8 +11,24 @@ from phantomgrad._cli.output import Output, report_options
 from phantomgrad._report import stored
 
 
+def _print_schema(context: click.Context, _option: click.Parameter, is_wanted: bool) -> None:
+    if is_wanted:
+        click.echo(
+            files("phantomgrad._report").joinpath("report.schema.json").read_text(), nl=False
+        )
+        context.exit()
+
+
 @click.command("report")
 @click.argument("saved", metavar="REPORT.json", type=click.Path(path_type=Path))
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the JSON Schema of a report, and exit.",
+)
 @report_options
 def command(saved: Path, output: Output) -> None:
     """Show a saved report again, or write it in another format.
@@ -20,7 +37,8 @@ def command(saved: Path, output: Output) -> None:
     report was saved stay so. The exit status is that of the report: 0, 10 or 11.
     """
     report = stored.load(saved)
-    output.check()
+    # Writing the JSON back over itself loses nothing. Any other format would.
+    output.check(*([] if output.files.get("json") == saved.absolute() else [saved]))
     marked = output.settings.apply(report)
     if not output.settings.entries:
         marked = replace(marked, unmatched=report.unmatched)

@@ -160,10 +160,10 @@ class Pair:
 
 
 def finite(values: Array) -> Array:
-    """`values` with 0 for NaN, and with no magnitude whose square would overflow."""
+    """`values` with 0 for NaN and infinity, and with no magnitude whose square would overflow."""
     if np.abs(values).max(initial=0) <= _LARGEST:
         return values
-    clipped: Array = np.nan_to_num(values).clip(-_LARGEST, _LARGEST)
+    clipped: Array = np.nan_to_num(values, posinf=0, neginf=0).clip(-_LARGEST, _LARGEST)
     return clipped
 
 

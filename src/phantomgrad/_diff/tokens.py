@@ -114,7 +114,7 @@ def _text_ids(path: Path) -> set[int]:
             raise InputError(f'{path} holds JSON objects, but none has a list "input_ids".')
         text = " ".join(lists)
     ids = set()
-    for word in {match[0] for match in re.finditer(r"[^\s,;\[\]\"]+", text)}:
+    for word in dict.fromkeys(match[0] for match in re.finditer(r"[^\s,;\[\]\"]+", text)):
         if not re.fullmatch(r"-?[0-9]{1,18}", word):
             line = text.count("\n", 0, text.index(word)) + 1
             raise InputError(

@@ -80,7 +80,5 @@ def sparkline(terms: Sequence[Term], measure: str) -> str:
     steps, values = [step for step, _ in points], [0.0, *(value for _, value in points)]
     first, duration = min(steps, default=0), max(steps, default=0) - min(steps, default=0)
     low, height = min(values), max(values) - min(values)
-    return " ".join(
-        f"{100 * (step - first) / (duration or 1):.1f},{19 - 18 * (value - low) / (height or 1):.1f}"
-        for step, value in points
-    )
+    across, up = 100 / (duration or 1), 18 / (height or 1)
+    return " ".join(f"{(x - first) * across:.1f},{19 - (y - low) * up:.1f}" for x, y in points)

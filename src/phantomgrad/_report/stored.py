@@ -127,7 +127,7 @@ def _decode(value: Any, kind: Any, path: str) -> Any:
     return _decode_record(dict(_expect(value, dict, path)), kind, path)
 
 
-def _decode_record(data: dict[str, Any], kind: type[Any], path: str) -> Any:
+def _decode_record(data: dict[str, Any], kind: Any, path: str) -> Any:
     prefix = f"{path}." if path else ""
     if kind is Frame:
         # A report may come from anyone, so it must not make us read the files that it names.
@@ -154,7 +154,7 @@ def _decode_location(data: dict[str, Any], path: str) -> Location:
 
 
 @functools.cache
-def _fields(kind: type[Any]) -> dict[str, tuple[Any, bool]]:
+def _fields(kind: Any) -> dict[str, tuple[Any, bool]]:
     """Each field's type, and whether it has no default."""
     hints = typing.get_type_hints(kind)
     return {

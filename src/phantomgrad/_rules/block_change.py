@@ -50,7 +50,7 @@ from phantomgrad._diff.tensors import Pair
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 
-CONTRAST = 5.0
+_CONTRAST = 5.0
 """How many times more, or less, than its neighbours a block must have moved."""
 _THIN_CONTRAST = 20.0
 """The same for a sliver, since one unit and one attention head can honestly make one."""
@@ -146,11 +146,9 @@ def _examine_moved(pair: Pair, seed: Box, floor: float) -> Block | Box:
     window = boxes.surroundings(box, pair.shared)
     ratios = excess(window, box)[box.within(window).index]
     moved = ratios > 4
-    needed = CONTRAST if min(box.height, box.width) >= 4 else _THIN_CONTRAST
-    # A few outliers must not carry a block, so the largest values count as the next ones do.
-    contrast = rms(np.minimum(ratios, np.quantile(ratios, 0.9)))
+    needed = _CONTRAST if min(box.height, box.width) >= 4 else _THIN_CONTRAST
     inside, neighbours = _sizes(pair, box, window)
-    contrast = min(contrast, inside / max(*neighbours, floor))
+    contrast = min(_bulk_rms(ratios), inside / max(*neighbours, floor))
     if moved.sum() < _SMALLEST * 3 // 4 or contrast < needed:
         return box | seed
     return _block(pair, box, _MOVED, max(neighbours), int(moved.sum()))
@@ -173,9 +171,14 @@ def _examine_still(pair: Pair, seed: Box, floor: float) -> Block | Box:
     inside, neighbours = _sizes(pair, box, window)
     share = is_still(window, box)[box.within(window).index].mean()
     # Zeros that stay zeros are a mask.
-    if share < 0.9 or inside * 2 * CONTRAST > min(neighbours) or not pair.tuned.read(box).any():
+    if share < 0.9 or inside * 2 * _CONTRAST > min(neighbours) or not pair.tuned.read(box).any():
         return box | seed
     return _block(pair, box, "stood still while its neighbours moved", min(neighbours))
+
+
+def _bulk_rms(values: Array) -> float:
+    """The RMS with the largest tenth cut down, so that a few outliers cannot carry a block."""
+    return rms(np.minimum(np.abs(values), np.quantile(np.abs(values), 0.9)))
 
 
 def _sizes(pair: Pair, box: Box, window: Box) -> tuple[float, list[float]]:
@@ -249,7 +252,7 @@ def _outdoes(pair: Pair, box: Box, axis: int, rest: float, rounding: float) -> b
     """Whether a run of lines moved far more than the rest, and the lines beside it learnt too."""
     sample = box.clipped(_SAMPLE)
     length, depth = (box.height, sample.height) if axis else (box.width, sample.width)
-    if rms(pair.change(sample)) < (_THIN_CONTRAST if length < 4 else _LINE_CONTRAST) * rest:
+    if _bulk_rms(pair.change(sample)) < (_THIN_CONTRAST if length < 4 else _LINE_CONTRAST) * rest:
         return False
     sides = [sample.shifted(by * axis, by * (1 - axis)) & pair.shared for by in (-depth, length)]
     learnt = [_regress(pair, side)[2] for side in sides if side.size > 1]

@@ -178,12 +178,16 @@ def _is_odd(field: _Field, box: Box, found: Levels, sides: list[Array]) -> bool:
 def _outdoes_adam(change: Array, beside: Array) -> bool:
     """Whether whole rows or columns on few levels are more than following signs can explain.
 
-    Adam moves those that a single batch reached by one step, which is no further than it moves
-    their neighbours. Those that it always pushes one way have signs that form an outer product.
+    Adam moves those that a single batch reached by exactly one step, which is no further than it
+    moves their neighbours. Those that it always pushes one way have signs that form an outer
+    product.
     """
     strengths = np.linalg.svd(np.sign(change[:256, :256]), compute_uv=False) ** 2
-    usual, large = np.quantile(np.abs(beside), [0.5, 0.75])
-    return bool(strengths[0] < 0.7 * strengths.sum() and 1.25 * large < rms(change) < 20 * usual)
+    usual, large = np.quantile(np.abs(beside), [0.5, 0.9])
+    size = rms(change)
+    low, high = np.quantile(np.abs(change), [0.25, 0.75])
+    least = large if high - low < 0.01 * size else usual
+    return bool(strengths[0] < 0.7 * strengths.sum() and 1.25 * least < size < 20 * usual)
 
 
 def _block(field: _Field, box: Box, found: Levels, chance: float) -> Block:
