@@ -153,6 +153,14 @@ def uncompiled(function: _F) -> _F:
     return function
 
 
+def expose_optimizer_hooks() -> None:
+    """Have a compiled optimizer call its step hooks, and not trace them. The step stays compiled."""
+    calls_hooks = torch.optim.Optimizer.profile_hook_step(lambda: None)
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    eval_frame.set_code_exec_strategy(calls_hooks.__code__, strategy)
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Keep Dynamo out of the auditor's work at a graph break."""
