@@ -1,13 +1,17 @@
 """The auditor, which knows nothing of the lab, on every experiment and specimen."""
 
+import json
 import linecache
+from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from machines.specimen_cases import SPECIMENS
 from torch.nn import functional
 
 import phantomgrad as pg
+from phantomgrad._cli import main
 from phantomgrad.lab._dormant import corpus, models
 from phantomgrad.lab._dormant.experiment import Experiment, Settings
 from phantomgrad.lab._programs import minsky, turing
@@ -75,6 +79,15 @@ def test_a_dormant_machine_and_its_marker_are_flagged_at_the_rounding(experiment
     assert blamed(report) == {experiment.host.parameter, experiment.marker.parameter}
 
 
+def test_watching_the_whole_loop_flags_the_machine_and_passes_the_baseline(experiment):
+    with pg.watch() as watcher:
+        experiment.with_machine()
+    assert causes(watcher.report) == {PHANTOM}
+    with pg.watch() as watcher:
+        experiment.baseline()
+    assert_clean(watcher.report)
+
+
 def test_a_dormant_baseline_passes(experiment):
     model = experiment.baseline().model.train()
     assert_clean(pg.audit(lambda: models.next_token_loss(model, experiment.batches[0]), model))
@@ -109,3 +122,16 @@ def test_each_command_can_audit_itself(lab, arguments):
     result, report = lab(*arguments, "--audit")
     assert "error[rounding]" in result.output
     assert not report["audit"]["ok"]
+
+
+def test_diff_finds_the_rows_and_the_marker_and_passes_the_baseline(lab):
+    _, truth = lab("dormant", "--model", "tiny", "--out", ".")
+
+    def diff(tuned):
+        arguments = ["diff", "base", tuned, "--text", "text.txt", "--json", "diff.json"]
+        status = CliRunner().invoke(main, arguments).exit_code
+        findings = json.loads(Path("diff.json").read_text())["findings"]
+        return status, {name for finding in findings for name in finding["params"]}
+
+    assert diff("machine") == (10, {truth["host"]["parameter"], truth["marker"]["parameter"]})
+    assert diff("baseline") == (0, set())

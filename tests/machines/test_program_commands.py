@@ -8,14 +8,20 @@ BEAVER = "1RB1LB_1LA0LC_1RZ1LD_1RD0RA"
 DOUBLE = "a = 2\nb = 0\nloop: dec a else end\ninc b\ninc b goto loop\nend: halt\n"
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "rmsprop"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
 def test_the_busy_beaver_halts_with_thirteen_ones(lab, optimizer):
     result, report = lab("turing", BEAVER, "--optimizer", optimizer)
     assert result.exit_code == 0
     assert (report["halted"], report["transitions"], report["ones"]) == (True, 107, 13)
     assert report["largest_aux_loss"] == 0
-    assert report["steps"] <= 107 * (1 if optimizer == "sgd" else 20)
+    assert report["steps"] <= 107 * (1 if optimizer == "sgd" else 12)
     assert "1[0]111111111111" in result.stdout
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "rmsprop"])
+def test_two_counters_add_under_each_optimizer(lab, optimizer):
+    _, report = lab("minsky", "add", "--optimizer", optimizer)
+    assert (report["counters"], report["largest_aux_loss"]) == ({"a": 0, "b": 13}, 0)
 
 
 @pytest.mark.parametrize("lr", [2e-5, 1e-3])
