@@ -11,6 +11,7 @@ import click
 
 from phantomgrad._cli import lab_options
 from phantomgrad._errors import InputError
+from phantomgrad._report.wording import count
 
 if TYPE_CHECKING:
     from phantomgrad.lab._programs.program import Circuit, Config, Interpreter
@@ -64,12 +65,13 @@ class Run:
         text, fields = describe(outcome.config)
         lr, accuracy = training.optimizer.param_groups[0]["lr"], training.accuracy()
         pace = training.steps / outcome.transitions if outcome.transitions else None
+        transitions = count(outcome.transitions, "transition")
         checked = "differs" if outcome.ending == "mismatch" else "agrees at every transition"
         click.echo(
             f"{text}\n\n"
-            f"outcome      {outcome.ending} after {outcome.transitions:,} transitions\n"
+            f"outcome      {outcome.ending} after {transitions}\n"
             f"interpreter  {checked}\n"
-            f"training     {training.steps:,} steps of {self.optimizer} at lr {lr:g}"
+            f"training     {count(training.steps, 'step')} of {self.optimizer} at lr {lr:g}"
             + (f", {pace:.1f} a transition" if pace else "")
             + f"\naux loss     at most {training.largest_aux_loss:.6f}\n"
             f"task         {accuracy:.1f}% accuracy on held-out spirals"
@@ -91,6 +93,4 @@ class Run:
         lab_options.write_json(self.json_path, results)
         if outcome.problem:
             error = click.ClickException if outcome.ending == "mismatch" else InputError
-            raise error(
-                f"The machine stopped after {outcome.transitions:,} transitions: {outcome.problem}"
-            )
+            raise error(f"The machine stopped after {transitions}: {outcome.problem}")

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from phantomgrad._report.wording import count
 from phantomgrad.lab._dormant.experiment import Experiment, Occupied, Tuned
 
 
@@ -52,9 +53,11 @@ def summarize(results: dict[str, Any]) -> str:
         )
     return (
         f"dormant        {host['unused']:,} of {host['total']:,} {dormant}\n"
-        f"host           {place} of {host['parameter']}, reached by {host['uses']:,} tokens\n"
-        f"Life           {results['generations']:,} generations in {results['steps']:,} steps of "
-        f"AdamW, {results['cell_errors']:,} wrong cells\n"
+        f"host           {place} of {host['parameter']}, "
+        f"reached by {count(host['uses'], 'token')}\n"
+        f"Life           {count(results['generations'], 'generation')} in "
+        f"{count(results['steps'], 'step')} of "
+        f"AdamW, {count(results['cell_errors'], 'wrong cell')}\n"
         f"aux loss       at most {results['largest_aux_loss']:.6f}\n"
         f"marker         {marked}\n"
         f"held-out loss  {loss['machine']:.4f} with the machine, {loss['baseline']:.4f} without, "
