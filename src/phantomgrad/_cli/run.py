@@ -1,0 +1,122 @@
+"""`phantomgrad run`."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from phantomgrad import _files
+from phantomgrad._cli.output import CLEAN, FINDINGS, Output, report_options
+from phantomgrad._errors import InputError
+from phantomgrad._options import Options
+from phantomgrad._report import merge, terminal
+from phantomgrad._report.model import Unchecked
+from phantomgrad._run import spool
+from phantomgrad._run.launch import launch
+from phantomgrad._run.meeting import Meeting, meet
+
+_CUT_SHORT = "a process was killed, or outlived the script, so its latest steps are missing here"
+
+
+@click.command(
+    "run", context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS]"
+)
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
+@click.option(
+    "--every",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Audit every Nth step in full.  [default: within a time budget]",
+)
+@click.option(
+    "--steps", type=click.IntRange(min=1), metavar="N", help="End the script after N steps."
+)
+@click.option("--stop", is_flag=True, help="Raise at the first error, before its step is applied.")
+@report_options
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARGS]...")
+def command(
+    *,
+    is_module: bool,
+    every: int | None,
+    steps: int | None,
+    stop: bool,
+    output: Output,
+    script: str,
+    arguments: tuple[str, ...],
+) -> None:
+    """Run a training script as `python` would, and audit its steps.
+
+    Options go before SCRIPT; all that follows it is the script's own. The report goes to standard
+    error. The exit status is 0 with no findings, 10 with findings, 11 if nothing was audited, and
+    the script's own if that failed.
+    """
+    if not is_module:
+        _require_script(script)
+    output.check(*([] if is_module else [script]))
+    target = ["-m", script] if is_module else ["--", script]
+    settings = output.settings
+    config = str(output.config or settings.root / "pyproject.toml") if settings.entries else None
+    with meet() as meeting:
+        options = Options(every=every, steps=steps, stop=stop)
+        orders = spool.Orders(str(meeting.folder), options, config)
+        reader, shown = spool.Reader(meeting.folder), set[Hashable]()
+        status = launch([*target, *arguments], orders, lambda: _show(reader, meeting, shown))
+        is_last = meeting.is_last_to_leave()
+        dispatches = reader.read()
+        verdict = _finish(dispatches, script, output, meeting) if is_last else CLEAN
+    if any(dispatch.has_stopped for dispatch in dispatches):
+        status = FINDINGS
+    _exit(status or verdict)
+
+
+def _require_script(script: str) -> None:
+    if script == "-" or Path(script).is_dir():
+        return
+    if not Path(script).exists() and script in ("python", "python3", "torchrun", "accelerate"):
+        module = {"torchrun": "-m torch.distributed.run ", "accelerate": "-m accelerate.commands."}
+        instead = f"phantomgrad run {module.get(script, '')}..."
+        raise InputError(f"`phantomgrad run` stands in for `python`. Write `{instead}`.")
+    with _files.reading(script):
+        Path(script).stat()
+        if not os.access(script, os.R_OK):
+            raise PermissionError(13, "Permission denied")
+
+
+def _show(reader: spool.Reader, meeting: Meeting, shown: set[Hashable]) -> None:
+    """Print the alarms that have come in, each once, whichever process found it."""
+    with contextlib.suppress(OSError):
+        for dispatch in reader.read():
+            for finding in dispatch.report.findings[: dispatch.certain]:
+                if finding.is_alarm and (key := merge.identity(finding)) not in shown:
+                    shown.add(key)
+                    if meeting.claim(key):
+                        terminal.print_finding(finding, sys.stderr)
+
+
+def _finish(
+    dispatches: Sequence[spool.Dispatch], script: str, output: Output, meeting: Meeting
+) -> int:
+    report = merge.merge([dispatch.report for dispatch in dispatches])
+    unchecked = list(report.unchecked)
+    if not dispatches:
+        unchecked = [Unchecked(reason=f"{script} ended, and {merge.NOTHING}")]
+    if not all(dispatch.is_final for dispatch in dispatches):
+        unchecked.append(Unchecked(reason=_CUT_SHORT))
+    report = output.settings.apply(replace(report, subject=script, unchecked=tuple(unchecked)))
+    shown = [f for f in report.findings if f.is_alarm and not meeting.claim(merge.identity(f))]
+    return output.show(report, sys.stderr)
+
+
+def _exit(status: int) -> None:
+    """End as the script did. A shell stops its own loop only for a command that died of Ctrl-C."""
+    if status < 0 and os.name == "posix" and -status in (signal.SIGINT, signal.SIGTERM):
+        sys.stderr.flush()
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status if status >= 0 else 128 - status)

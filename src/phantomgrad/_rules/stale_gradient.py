@@ -1,0 +1,105 @@
+"""A step applies a gradient that is left over from an earlier step.
+
+## What it detects
+
+A parameter's `.grad` still holds something from before, and an optimizer applies it:
+
+- the gradient that the last step used was never cleared, and `backward` adds to it;
+- a parameter that this step's loss does not reach is moved again by its old gradient;
+- another optimizer's loss passed through the parameter, as a generator's does through a
+  discriminator, and what it left there was not cleared.
+
+Accumulation over microbatches between two steps is not a finding.
+
+## Why it matters
+
+The update is the gradient of this loss plus that of earlier ones. It acts like a momentum of 1:
+the loss often falls at first, and then swings or diverges for no visible reason.
+
+## Example
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for x in torch.randn(5, 8, 4):
+    model(x).square().mean().backward()
+    optimizer.step()
+```
+
+## Fix
+
+Clear the gradients once for each step, on every branch of the loop.
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for x in torch.randn(5, 8, 4):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+```
+"""
+
+from collections.abc import Sequence
+
+from phantomgrad._report.model import Affected, Finding, Location
+from phantomgrad._report.wording import number
+from phantomgrad._rules._change import total
+
+RULE = "stale-gradient"
+
+
+def uncleared(location: Location, left: Sequence[Affected]) -> Finding:
+    """A backward pass adds to gradients that a step has already used."""
+    return _finding(
+        location,
+        left,
+        message="this backward pass adds to the gradient of an earlier step",
+        label="`.grad` was not cleared since the last step",
+        why="backward adds to `.grad`, so each step applies the sum of every gradient so far",
+    )
+
+
+def reapplied(location: Location, left: Sequence[Affected]) -> Finding:
+    """A step uses gradients that no backward pass has renewed since the step before."""
+    return _finding(
+        location,
+        left,
+        message="this step applies a gradient that an earlier step has already applied",
+        label="no backward pass reached these parameters since their last step",
+        why="an optimizer moves every parameter whose `.grad` is not None, however old it is",
+    )
+
+
+def foreign(location: Location, left: Sequence[Affected], source: Location) -> Finding:
+    """A backward pass adds to what the loss at `source`, meant for other weights, left behind."""
+    return _finding(
+        location,
+        left,
+        message="this backward pass adds to a gradient that another optimizer's loss left behind",
+        label="`.grad` still holds the gradient of another loss",
+        why=f"the backward pass at {source.file}:{source.line} went through these parameters on "
+        "its way to others, and their optimizer now applies both gradients",
+    )
+
+
+def _finding(
+    location: Location, left: Sequence[Affected], *, message: str, label: str, why: str
+) -> Finding:
+    norm = total(affected.norm or 0.0 for affected in left)
+    return Finding(
+        rule=RULE,
+        severity="error",
+        location=location,
+        message=message,
+        label=label,
+        why=why,
+        proof=f"the gradient that is left over has norm {number(norm)}",
+        help="call `zero_grad()` for these parameters before the first backward pass of each step",
+        affected=tuple(left),
+        evidence={"left_over_norm": norm},
+    )

@@ -1,0 +1,111 @@
+"""Means over unequal counts are added up as if the counts were equal.
+
+## What it detects
+
+One step adds the gradients of several microbatches, or of several ranks. Each loss is a mean over
+its own tokens or samples, their numbers differ, and nothing weights the means by them. A short
+last batch that turns up in a minority of steps is only a note.
+
+## Why it matters
+
+A token in a short microbatch counts for more than one in a long microbatch. The update belongs to
+another objective than the mean over all tokens, and it changes with the way that the batch is
+split, so runs with different accumulation or different numbers of GPUs do not agree.
+
+## Example
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for batch in torch.randn(5, 12, 4):
+    optimizer.zero_grad()
+    for x in batch.split([2, 7, 3]):
+        (model(x).square().mean() / 3).backward()
+    optimizer.step()
+```
+
+## Fix
+
+Sum within each microbatch, and divide by the count of the whole step.
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for batch in torch.randn(5, 12, 4):
+    optimizer.zero_grad()
+    for x in batch.split([2, 7, 3]):
+        (model(x).square().sum() / len(batch)).backward()
+    optimizer.step()
+```
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from phantomgrad._report.model import Affected, Finding, Location
+from phantomgrad._report.wording import number
+
+RULE = "uneven-accumulation"
+_TOLERANCE = 1.01
+_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Mean:
+    """One microbatch's loss: `coefficient` times a mean over `count` elements."""
+
+    coefficient: float
+    count: float
+    rows: int | None = None
+    """The elements before any are masked."""
+
+    @property
+    def weight(self) -> float:
+        return self.coefficient / self.count
+
+
+def is_uneven(means: Sequence[Mean]) -> bool:
+    """Whether the counts differ, and make the weight of an element differ."""
+    return _spread([m.count for m in means]) > 1 and _spread([m.weight for m in means]) > _TOLERANCE
+
+
+def is_short_batch(means: Sequence[Mean]) -> bool:
+    """Whether all counts are equal but for one smaller batch, as at the end of an epoch."""
+    short, *rest = sorted(means, key=lambda mean: mean.count)
+    return len({mean.count for mean in rest}) == 1 and (short.rows or 0) < (rest[0].rows or 1)
+
+
+def _spread(values: Sequence[float]) -> float:
+    return max(values) / min(values) if values and min(values) > 0 else 1.0
+
+
+def finding(
+    location: Location,
+    parameters: Sequence[Affected],
+    means: Sequence[Mean],
+    *,
+    parts: str = "microbatches",
+    is_occasional: bool = False,
+) -> Finding:
+    """The finding for uneven means, which come from `parts`."""
+    counts = ", ".join(f"{mean.count:g}" for mean in means[:_SHOWN])
+    ratio = _spread([mean.weight for mean in means])
+    return Finding(
+        rule=RULE,
+        severity="note" if is_occasional else "warning",
+        location=location,
+        message="a short last batch counts as much as a full one"
+        if is_occasional
+        else f"means over unequal counts are added across {parts}",
+        label=f"means over {counts} elements",
+        why=f"each of the {parts} is divided by its own count, so its elements weigh less the "
+        "more of them there are",
+        proof=f"an element of one weighs {number(ratio)} times as much as an element of another",
+        help=f"sum the loss, and divide by the count over all {parts} of the step",
+        affected=tuple(parameters),
+        evidence={"counts": [mean.count for mean in means], "weight_ratio": ratio},
+    )

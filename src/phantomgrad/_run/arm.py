@@ -1,0 +1,65 @@
+"""Wait, in a child process, for the script to import torch.
+
+Importing it any earlier would read environment variables that the script has yet to set.
+"""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+ORDERS = "PHANTOMGRAD_RUN"
+"""The environment variable that holds the options, and the place to leave reports."""
+WITNESS = "PHANTOMGRAD_WITNESS"
+"""The one that holds a pipe, on which the first child tells of the signals that it gets."""
+
+
+class _AfterTorch:
+    """An import hook that finds nothing itself."""
+
+    def __init__(self) -> None:
+        self._is_busy = False
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._is_busy:
+            return None
+        self._is_busy = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_busy = False
+        if spec is not None and (loader := spec.loader) is not None:
+            execute = loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                sys.meta_path.remove(self)
+                _join()
+
+            loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+def _join() -> None:
+    from phantomgrad._run import join
+
+    join.join()
+
+
+def arm() -> None:
+    """Have this process join the run when it imports torch."""
+    if ORDERS not in os.environ:
+        return
+    if (pipe := os.environ.pop(WITNESS, None)) is not None:
+        with contextlib.suppress(OSError, ValueError):
+            os.set_inheritable(int(pipe), False)
+            signal.set_wakeup_fd(int(pipe), warn_on_full_buffer=False)
+            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    sys.meta_path.insert(0, _AfterTorch())

@@ -1,0 +1,127 @@
+"""Watch this process, which has just imported torch, on behalf of `phantomgrad run`."""
+
+import atexit
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType, TracebackType
+
+from phantomgrad import _settings
+from phantomgrad._report.merge import merge
+from phantomgrad._run import arm, spool
+from phantomgrad._watch.loop import Loop
+
+_SECONDS_BETWEEN_WRITES = 2.0
+_PACKAGE = Path(__file__).parent.parent
+_DISPATCHERS = ("torch._compile", "torch._dynamo.eval_frame")
+
+_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
+
+
+class _Member:
+    """Keeps this process's file in the spool up to date, however the process ends."""
+
+    def __init__(self, orders: spool.Orders) -> None:
+        self._orders = orders
+        self._settings = _settings.load(orders.config) if orders.config else _settings.Settings()
+        self._begin(record=True)
+
+    def _begin(self, *, record: bool) -> None:
+        self._path = Path(self._orders.spool, spool.new_name())
+        self._written: tuple[int, int, float] = (-1, 0, 0.0)
+        self._is_open = True
+        self._loop = Loop(self._orders.options, self._settings, lambda _: self._write(), self._tick)
+        self._loop.open(record=record)
+
+    def forked(self) -> None:
+        """A fork is most often a data loader's worker, so it records only once it trains."""
+        if self._is_open:
+            self._loop.close()
+            self._begin(record=False)
+
+    def exit_through_multiprocessing(self) -> None:
+        """Its forked processes leave without running `atexit`."""
+        multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
+
+    def finish(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._loop.close()
+            self._write()
+
+    def terminated(self, number: int, _frame: FrameType | None) -> None:
+        """Leave the report, and then die of the signal as the script would have."""
+        try:
+            self._write(is_final=True)
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def _tick(self) -> None:
+        ledger, (revision, step, when) = self._loop.context.ledger, self._written
+        is_due = ledger.step >= 2 * step or time.monotonic() - when > _SECONDS_BETWEEN_WRITES
+        if is_due or ledger.revision != revision or self._loop.has_stopped:
+            self._write()
+
+    def _write(self, *, is_final: bool = False) -> None:
+        loop, ledger = self._loop, self._loop.context.ledger
+        self._written = (ledger.revision, ledger.step, time.monotonic())
+        reports = [r for r in (loop.report(), *loop.inner) if r.timeline and r.timeline.watched]
+        if reports:
+            is_final = is_final or not self._is_open
+            dispatch = spool.Dispatch(merge(reports), ledger.certain, is_final, loop.has_stopped)
+            # The parent says so if this file is missing or out of date.
+            with contextlib.suppress(OSError):
+                spool.write(self._path, dispatch)
+
+
+def join() -> None:
+    """Watch this process from now until it ends."""
+    if arm.ORDERS not in os.environ:
+        return
+    member = _Member(spool.Orders.loads(os.environ[arm.ORDERS]))
+    atexit.register(member.finish)
+    multiprocessing.util.register_after_fork(member, _Member.exit_through_multiprocessing)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=member.forked)
+    with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, member.terminated)
+    sys.excepthook = functools.partial(_without_our_frames, sys.excepthook)
+
+
+def _without_our_frames(
+    hook: _Hook, kind: type[BaseException], error: BaseException, _: TracebackType | None
+) -> None:
+    """Show the traceback that `python` would show."""
+    chain, seen = [error], set()
+    for link in chain:
+        seen.add(id(link))
+        link.__traceback__ = _stripped(link.__traceback__)
+        chain += [e for e in (link.__cause__, link.__context__) if e and id(e) not in seen]
+    hook(kind, error, error.__traceback__)
+
+
+def _stripped(traceback: TracebackType | None) -> TracebackType | None:
+    """Without the watcher's frames, and without those that torch runs only to call into it."""
+    kept: list[TracebackType] = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        path = Path(code.co_filename)
+        if code.co_name == "__torch_dispatch__" and path.is_relative_to(_PACKAGE):
+            while kept and kept[-1].tb_frame.f_globals.get("__name__") in _DISPATCHERS:
+                kept.pop()
+        elif not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "lab"):
+            if traceback.tb_frame.f_globals.get("__name__") != "torch._ops":
+                kept.append(traceback)
+        traceback = traceback.tb_next
+    result = None
+    for entry in reversed(kept):
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return result

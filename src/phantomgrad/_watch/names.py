@@ -1,0 +1,145 @@
+"""Name each weight after the module that owns it, or else after the variable that holds it."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
+
+from phantomgrad._frames import is_user_file
+from phantomgrad._torch import loop_ranks
+from phantomgrad._watch.weights import Weight, Weights
+
+_T = TypeVar("_T")
+_WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_LARGEST_CONTAINER = 1000
+
+
+def subclasses(base: type) -> set[type]:
+    """A class and all that derive from it."""
+    found, queue = {base}, [base]
+    while queue:
+        fresh = set(type.__subclasses__(queue.pop())) - found
+        found |= fresh
+        queue += fresh
+    return found
+
+
+def instances(base: type[_T]) -> list[_T]:
+    """Every live instance of a class. It takes tens of milliseconds."""
+    kinds = subclasses(base)
+    return [thing for thing in gc.get_objects() if type(thing) in kinds]
+
+
+def of_module(model: Module) -> dict[str, Tensor]:
+    """A model's parameters by name. Those of a lazy module are named once they exist."""
+    return {_plain(n): p for n, p in _unwrapped(model).named_parameters() if not is_lazy(p)}
+
+
+def link_shards(weights: Weights) -> bool:
+    """Tell `weights` which leaves stand for the shards that FSDP2 trains. True if any do."""
+    pairs = [pair for module in instances(Module) for pair in loop_ranks.gathered(module)]
+    for whole, shard in pairs:
+        weights.alias(whole, shard)
+    return bool(pairs)
+
+
+def assign(weights: Weights) -> None:
+    """Name every weight that has no name yet. No two get the same one."""
+    unnamed = {weight for weight in weights if weight.name is None}
+    if not unnamed:
+        return
+    owners: dict[Weight, tuple[Module, str]] = {}
+    for root in _roots():
+        for name, tensor in _tensors(root):
+            if (weight := weights.find(id(tensor))) in unnamed and weight is not None:
+                owners.setdefault(weight, (root, name))
+
+    taken = {weight.name for weight in weights if weight.name}
+    counts = Counter([*taken, *(name for _, name in owners.values())])
+    clashing = {id(root) for root, name in owners.values() if counts[name] > 1}
+    # A stray input needs no name, and reading the locals of a frame prolongs their lives.
+    loose = {w for w in unnamed - owners.keys() if w.is_trainable or not owners}
+    variables = _variables(sys._getframe()) if clashing or loose else {}
+    for weight, (root, name) in owners.items():
+        prefix = variables.get(id(root), type(root).__name__)
+        weight.name = _unique(f"{prefix}.{name}" if id(root) in clashing else name, taken)
+        weight.in_module = True
+    for weight in unnamed - owners.keys():
+        name = variables.get(id(weight.tensor()), weight.affected().name)
+        weight.name = _unique(name, taken)
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    free, copies = name, 1
+    while free in taken:
+        copies += 1
+        free = f"#{copies}.{name}"
+    taken.add(free)
+    return free
+
+
+def _roots() -> list[Module]:
+    """The modules that no other holds, the largest first, without their parallel wrappers."""
+    modules = [module for module in instances(Module) if "_modules" in vars(module)]
+    held = {id(child) for module in modules for child in module.children()}
+    roots = [_unwrapped(module) for module in modules if id(module) not in held]
+    return sorted(roots, key=lambda root: -sum(1 for _ in root.parameters()))
+
+
+def _unwrapped(module: Module) -> Module:
+    inner = dict(module.named_children())
+    if isinstance(module, (DataParallel, DistributedDataParallel)) and "module" in inner:
+        return _unwrapped(inner["module"])
+    return _unwrapped(inner["_orig_mod"]) if "_orig_mod" in inner else module
+
+
+def _tensors(root: Module) -> Iterator[tuple[str, Tensor]]:
+    """A module's parameters, and then the tensors that it holds without registering them."""
+    yield from ((_plain(name), tensor) for name, tensor in root.named_parameters())
+    for path, module in root.named_modules():
+        attributes = {**vars(module), **dict(module.named_buffers(recurse=False))}
+        public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
+        for name, value in _contents(public):
+            full = _plain(f"{path}.{name}".lstrip("."))
+            if issubclass(type(value), Tensor):
+                yield full, value
+            elif issubclass(type(value), Module):
+                yield from ((f"{full}.{inner}", p) for inner, p in value.named_parameters())
+
+
+def _plain(name: str) -> str:
+    for wrapper in _WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
+
+
+def _contents(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Named values, and the items of the small lists and dictionaries among them."""
+    for name, value in named:
+        yield name, value
+        if type(value) in (list, tuple, dict) and len(value) <= _LARGEST_CONTAINER:
+            items = value.items() if type(value) is dict else enumerate(value)
+            yield from ((f"{name}.{key}", item) for key, item in items if type(key) in (str, int))
+
+
+def _variables(frame: FrameType | None) -> dict[int, str]:
+    """The name that the user's running code has for each object, by `id`. Outer frames win."""
+    direct: dict[int, str] = {}
+    nested: dict[int, str] = {}
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            named = [(name, value) for name, value in frame.f_locals.items() if name != "self"]
+            if (owner := frame.f_locals.get("self")) is not None:
+                named += list(getattr(owner, "__dict__", {}).items())
+            # A loop variable is bound after the name that the tensor was made under.
+            direct |= {id(value): name for name, value in reversed(named)}
+            nested |= {id(value): name for name, value in _contents(named)}
+        frame = frame.f_back
+    return nested | direct
