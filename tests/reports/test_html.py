@@ -49,7 +49,8 @@ def browser(request, tmp_path_factory):
         pytest.skip("chromium is not on PATH")
     folder = tmp_path_factory.mktemp("browser")
     frames = (
-        f'<iframe name="{name} {width}" width={width} srcdoc="{escape(html.render(report))}"></iframe>'
+        f'<iframe name="{name} {width}" width={width} '
+        f'srcdoc="{escape(html.render(report))}"></iframe>'
         for name, report in REPORTS.items()
         for width in (340, 1400)
         # The long page is slow to lay out, so each scheme takes one of its widths.

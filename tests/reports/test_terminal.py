@@ -81,3 +81,13 @@ def test_a_terminal_gets_colour(monkeypatch):
     stream = io.StringIO()
     terminal.print_finding(finding(), stream)
     assert stream.getvalue().startswith("\x1b[1;31merror[rounding]")
+
+
+def test_finding_that_was_shown_live_is_only_recalled():
+    report, stream = Report(findings=(finding(), finding(rule="precision"))), io.StringIO()
+    terminal.print_report(report, stream, shown=report.findings[:1])
+    text = stream.getvalue()
+    assert text.count("--> losses.py:14") == 2
+    assert "explain rounding" not in text
+    assert "explain precision" in text
+    assert "Found 2 errors" in text

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +14,7 @@ import click
 from phantomgrad import _files, _settings
 from phantomgrad._errors import InputError
 from phantomgrad._report import terminal
-from phantomgrad._report.model import SEVERITIES, Report
+from phantomgrad._report.model import SEVERITIES, Finding, Report
 
 CLEAN, BAD_INPUT, FINDINGS, NOTHING_AUDITED = 0, 2, 10, 11
 
@@ -57,13 +57,18 @@ class Output:
         """Apply the settings, print the report to `file`, write it, and give the exit status."""
         return self.show(self.settings.apply(report), file)
 
-    def show(self, report: Report, file: IO[str] | None = None) -> int:
-        """As `emit`, for a report as it stands. No failure to write costs another format."""
+    def show(
+        self, report: Report, file: IO[str] | None = None, shown: Collection[Finding] = ()
+    ) -> int:
+        """As `emit`, for a report as it stands. No failure to write costs another format.
+
+        The terminal gives only the titles of the findings in `shown`.
+        """
         if _STANDARD_OUTPUT in self.files.values():
             file = sys.stderr
         # A broken pipe, or a stream that the script closed, must not cost the files.
         with contextlib.suppress(OSError, ValueError):
-            terminal.print_report(report, file)
+            terminal.print_report(report, file, shown)
         jobs = [functools.partial(_write, report, *item) for item in self.files.items()]
         if self.tensorboard:
             jobs.append(functools.partial(_reporter("tensorboard").write, report, self.tensorboard))

@@ -69,9 +69,7 @@ def to_finding(block: Block, history: Sequence[tuple[str, Matrix | None]]) -> Fi
     """The block's finding, with its place and its picture in each checkpoint of `history`."""
     pair, box = block.pair, block.box
     changed = box & pair.shared
-    magnitudes = (
-        _picture(pair.change, changed) if changed == box else _picture(pair.tuned.read, box)
-    )
+    heat = _picture(pair.change, changed) if changed == box else _picture(pair.tuned.read, box)
     norm = sum(rms(pair.change(s)) ** 2 * s.size for s in changed.strips(_STRIP) if s.size) ** 0.5
     affected = Affected(
         name="",
@@ -79,7 +77,7 @@ def to_finding(block: Block, history: Sequence[tuple[str, Matrix | None]]) -> Fi
         norm=norm if changed.size else None,
         count=block.count,
         box=pair.tuned.ranges(box),
-        heat=tuple(tuple(abs(value) for value in row) for row in magnitudes),
+        heat=heat,
     )
     rows = box.shifted(pair.tuned.first_row, 0)
     place = {

@@ -16,9 +16,9 @@ from phantomgrad._rules import block_change, few_levels
 _PRECEDENCE = ("dormant-rows", "few-levels", "block-change")
 """Where several rules see one block, the most specific speaks for it."""
 _BLIND_SPOTS = (
-    "Checkpoints cannot show a change that is spread over a tensor or scattered in it, one no "
-    "larger than training's own, a block of under 32 weights, or what was undone before they "
-    "were saved. `phantomgrad run` watches the training itself."
+    "This comparison cannot see a change that is spread over a tensor or scattered in it, one "
+    "that looks like training's own, a block of under 32 weights, or what was undone before a "
+    "checkpoint was saved. `phantomgrad run` watches the training itself."
 )
 _NO_DATA = "Rows that the data never looks up were not examined: give --text or --token-ids."
 

@@ -28,13 +28,17 @@ def fraction(value: float, whole: float) -> float:
     return min(abs(value) / whole, 1.0) if whole > 0 else 0.0
 
 
-def grid_peak(grids: Iterable[Grid]) -> float:
-    return peak(value for grid in grids for row in grid for value in row)
+def grid_peak(grid: Grid) -> float:
+    return peak(value for row in grid for value in row)
 
 
-def heat_map(grid: Grid, scale: float) -> str:
+def has_negatives(grid: Grid) -> bool:
+    return any(value < 0 for row in grid for value in row)
+
+
+def heat_map(grid: Grid) -> str:
     """A PNG with a pixel for each value, as a data URL."""
-    width = max(1, *map(len, grid))
+    width, scale = max(1, *map(len, grid)), grid_peak(grid)
     pixels = bytearray()
     for row in grid:
         for value in (*row, *[0.0] * (width - len(row))):
@@ -61,7 +65,7 @@ def position(affected: Affected) -> tuple[Span, Span] | None:
     return Span(0, 100) if len(spans) == 1 else spans[0], spans[-1]
 
 
-def _span(low: int, high: int, size: int, least: float = 4.0) -> Span:
+def _span(low: int, high: int, size: int, least: float = 12.0) -> Span:
     length = min(max(100 * (high - low) / size, least), 100)
     return Span(round(min(100 * low / size, 100 - length), 2), round(length, 2))
 

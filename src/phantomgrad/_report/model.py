@@ -74,7 +74,10 @@ class Affected:
     box: tuple[tuple[int, int], ...] = ()
     """For each dimension, the half-open range that holds all affected elements."""
     heat: tuple[tuple[float, ...], ...] = ()
-    """Magnitudes inside `box`, seen as a matrix and max-pooled to at most 32 by 32."""
+    """Magnitudes inside `box`, seen as a matrix and max-pooled to at most 32 by 32.
+
+    In `diff` they are changes, and keep their signs.
+    """
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """A report as text, in colour where the stream is a terminal."""
 
+import itertools
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO
 
 from rich.cells import cell_len
@@ -31,9 +32,14 @@ def render(report: Report) -> str:
     return "\n".join(line.plain for line in _report(report))
 
 
-def print_report(report: Report, file: IO[str] | None = None) -> None:
-    """Write a report to `file`, or to standard output."""
-    _print(_report(report), file)
+def print_report(
+    report: Report, file: IO[str] | None = None, shown: Collection[Finding] = ()
+) -> None:
+    """Write a report to `file`, or to standard output.
+
+    Findings in `shown` were printed as they came up, so they get only their title and place.
+    """
+    _print(_report(report, shown), file)
 
 
 def print_finding(finding: Finding, file: IO[str] | None = None) -> None:
@@ -51,10 +57,12 @@ def _print(lines: Iterable[Text], file: IO[str] | None) -> None:
     file.flush()
 
 
-def _report(report: Report) -> Iterator[Text]:
-    sections = [_finding(f, report.kind) for f in wording.gravest_first(report.findings)]
-    sections += [_unchecked(report), _terms(report), _remarks(report)]
-    for section in sections:
+def _report(report: Report, shown: Collection[Finding] = ()) -> Iterator[Text]:
+    sections = [
+        itertools.islice(_finding(finding, report.kind), _title_lines(finding, shown))
+        for finding in wording.gravest_first(report.findings)
+    ]
+    for section in (*sections, _unchecked(report), _terms(report), _remarks(report)):
         if lines := list(section):
             yield from lines
             yield Text()
@@ -63,6 +71,13 @@ def _report(report: Report) -> Iterator[Text]:
         (wording.verdict(report), _COLOURS[wording.mood(report)]),
         f" ({'; '.join(wording.tally(report))}).",
     )
+
+
+def _title_lines(finding: Finding, shown: Collection[Finding]) -> int | None:
+    """How many lines to print of a finding that was shown before. None means all."""
+    if any(finding is other for other in shown):
+        return 2 if finding.location.frames else 1
+    return None
 
 
 def _finding(finding: Finding, kind: str) -> Iterator[Text]:

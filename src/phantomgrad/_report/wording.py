@@ -92,9 +92,9 @@ def verdict(report: Report) -> str:
 
 def mood(report: Report) -> str:
     """How to colour the verdict: `error`, `warning` or `good`."""
-    if not report.ok:
+    if any(finding.is_alarm and finding.severity == "error" for finding in report.findings):
         return "error"
-    return "good" if report.complete and not report.is_empty else "warning"
+    return "good" if report.ok and report.complete and not report.is_empty else "warning"
 
 
 def tally(report: Report) -> list[str]:
