@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import phantomgrad as pg
+from phantomgrad import lab
 
 aten = torch.ops.aten
 
@@ -310,6 +311,10 @@ def inside_a_custom_function(net):
     return net.loss(Square.apply(net.hidden()))
 
 
+def sparse_gradient(net):
+    return aot(lambda: F.embedding(net.y, net.body.weight, sparse=True).square().sum())()
+
+
 def wrapped_by_its_back_end(net):
     return torch.compile(Net.loss, backend=lambda module, _: lambda *args: module(*args))(net)
 
@@ -324,6 +329,7 @@ def wrapped_by_its_back_end(net):
         expanded_and_strided_arguments,
         dynamic_and_called_twice,
         inside_a_custom_function,
+        sparse_gradient,
         wrapped_by_its_back_end,
     ],
 )
@@ -390,3 +396,30 @@ def test_the_audit_keeps_no_tensor_alive():
         return sum(type(item) is torch.Tensor for item in gc.get_objects())
 
     assert tensors() == tensors()
+
+
+def test_a_graph_from_before_the_audit_survives_it_beside_compiled_code():
+    net = Net()
+    loss, older = aot(lambda: net.logits().tanh().sin().sum()), net.head.bias.exp()
+    loss().backward()
+    report = pg.audit(lambda: loss() + older.sum(), net)
+    assert (report.ok, len(report.unchecked)) == (True, 1)
+    older.sum().backward()
+
+
+# The lab's own primitives
+
+
+def test_the_labs_phantom_compiles_whole_and_is_still_found():
+    theta = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    loss = aot(lambda: lab.transition_loss(theta, lambda t: t.roll(1)), fullgraph=True)
+    assert [f.rule for f in pg.audit(loss, [theta]).findings] == ["rounding"]
+    assert loss() == 0
+    assert (theta - torch.autograd.grad(loss(), theta)[0]).tolist() == [3, 1, 2]
+
+
+def test_the_compiled_phantom_refuses_a_value_outside_its_window():
+    phantom = aot(lambda u: lab.phantom_identity(u, constant=2.0**30), fullgraph=True)
+    assert phantom(torch.tensor([-32.0, 64.0])).tolist() == [0, 0]
+    with pytest.raises(RuntimeError, match="outside the window"):
+        phantom(torch.tensor([-33.0, 0.0]))

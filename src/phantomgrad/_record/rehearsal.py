@@ -12,7 +12,7 @@ from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tap
 from phantomgrad._tape.numerics import same
-from phantomgrad._torch import graph
+from phantomgrad._torch import dynamo, graph
 
 
 class _Stepped(Exception):
@@ -28,6 +28,11 @@ def backward(loss: Tensor, recorder: Recorder, undo: Undo) -> None:
             if leaf.requires_grad:
                 undo.clear_gradient(leaf)
                 stack.enter_context(_contained(leaf, recorder))
+        own = {node for run in recorder.compiled.runs for node in run.enclosure.nodes}
+        if recorder.ledger.foreign and own:
+            nodes = set(graph.walk([loss.grad_fn])) - own
+            if not any(dynamo.is_compiled(getattr(node, "_forward_cls", object)) for node in nodes):
+                stack.enter_context(dynamo.retaining_allowed())
         # A graph from before the audit is the user's to run backward through later.
         loss.backward(retain_graph=bool(recorder.ledger.foreign))
 

@@ -19,7 +19,7 @@ from phantomgrad._rules._step import Step, line_of, totals
 from phantomgrad._tape import compiled, sweep
 from phantomgrad._tape.compiled import Function, Point, Slope
 from phantomgrad._tape.model import Call, Exchange, Region, Seeds, Value
-from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, same, tolerance
+from phantomgrad._tape.numerics import dense, epsilon, finite, joint_norm, norm, same, tolerance
 from phantomgrad._tape.sweep import Visit
 
 _ALONE = 2
@@ -61,7 +61,7 @@ class _Trial:
 
     def __init__(self, step: Step, region: Region, exchange: Exchange, eager: Point) -> None:
         self._step, self._region, self._adjoints = step, region, exchange.received
-        self._real, self._eager = totals(exchange.returned), eager
+        self._real, self._eager = totals(exchange.returned), {v: dense(g) for v, g in eager.items()}
         self._inside = step.tape.entries[region.entrances[0].index : region.exits[-1].index + 1]
         self._eps = epsilon(entry.results[0].data for entry in self._inside)
         self._results = [entry.results[0].data for entry in region.exits]
@@ -146,7 +146,9 @@ class _Trial:
                 if agrees is False:
                     return self._departure(slope, group, exact=alike)
             if agrees is None and must_resolve:
-                doubt = self.unchecked("it differs from its eager twin, and secants cannot tell why")
+                doubt = self.unchecked(
+                    "it differs from its eager twin, and secants cannot tell why"
+                )
         return doubt
 
     def _suspects(self, gaps: Point, *, alike: bool) -> Iterator[tuple[Point, bool]]:

@@ -249,5 +249,18 @@ def modes_kept() -> Iterator[None]:
             torch.clear_autocast_cache()
 
 
+def compiled_assert(condition: Tensor, message: str) -> None:
+    """Raise `RuntimeError` from inside a compiled graph, with no graph break."""
+    torch._assert_async(condition, message)
+
+
+def retaining_allowed() -> contextlib.AbstractContextManager[None]:
+    """Let `retain_graph` pass compiled nodes that reuse their saved tensors, and so run only once."""
+    from torch._functorch import config
+
+    allowed: contextlib.AbstractContextManager[None] = config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+    return allowed
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()

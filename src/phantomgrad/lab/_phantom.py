@@ -60,7 +60,8 @@ def phantom_loss(theta: Tensor, gradient: Tensor, *, constant: float | None = No
             f"A gradient of shape {tuple(push.shape)} does not fit weights of shape "
             f"{tuple(theta.shape)}."
         ) from None
-    if not push.isfinite().all():
+    # In compiled code the loss just is NaN.
+    if not (torch.compiler.is_compiling() or push.isfinite().all()):
         raise InputError(
             f"The gradient is not finite in {dtype_name(theta.dtype)}, whose largest value is "
             f"{torch.finfo(theta.dtype).max:g}, so the loss would be NaN."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from phantomgrad._errors import InputError
+from phantomgrad._torch.dynamo import compiled_assert
 
 # The least exponent of a chosen constant. bfloat16 shares float32's, so that the term is still
 # zero under a compiler that does bfloat16 arithmetic in float32.
@@ -80,6 +81,13 @@ def _chosen_window(magnitude: float, dtype: torch.dtype) -> Window:
 
 def absorbing_constant(u: torch.Tensor, constant: float | None) -> float:
     """A constant that absorbs every element of `u`: the given one, or else one chosen to."""
+    if torch.compiler.is_compiling():
+        # A compiled graph cannot look at values to choose from, but it can still refuse them.
+        window = widest_window(u.dtype) if constant is None else window_of(float(constant), u.dtype)
+        below = torch.le if window.closed else torch.lt
+        inside = below(-u.detach(), -window.low) & below(u.detach(), window.high)
+        compiled_assert(inside.all(), "A value is outside the window of the phantom's constant.")
+        return window.constant
     extremes = [float(edge) for edge in u.detach().aminmax()] if u.numel() else [0.0]
     if constant is None:
         window = _chosen_window(max(map(abs, extremes)), u.dtype)

@@ -1,0 +1,99 @@
+"""What `phantomgrad run` adds to 1,000 steps of training under Inductor, compilation aside.
+
+The plain and the watched job run at the same time, on one thread each, so that both meet the same
+load. Each is charged the CPU time from its first step to its exit, less the time spent compiling.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+STEPS = 1000
+MODELS = ("cnn", "transformer", "mlp")
+
+
+def build(name):
+    """A model, and a function that draws a batch for it."""
+    import torch
+    from torch import nn
+
+    if name == "cnn":  # the 1.6M parameters of `lab mnist`
+        model = nn.Sequential(
+            *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+            *(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)),
+        )
+        return model, lambda: torch.randn(64, 1, 28, 28)
+    if name == "transformer":  # with dropout, whose other random stream costs secants
+        layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
+        model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(8192, 10))
+        return model, lambda: torch.randint(1000, (16, 64))
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
+    return model, lambda: torch.randn(64, 64)
+
+
+def train(name, steps):
+    import torch
+    from torch._dynamo import callback
+
+    compiling = []
+    callback.on_compile_start(lambda _: compiling.append(-time.process_time()))
+    callback.on_compile_end(lambda _: compiling.append(time.process_time()))
+    torch.manual_seed(0)
+    model, batch = build(name)
+    compiled = torch.compile(model, fullgraph=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    start = time.process_time()
+    for _ in range(steps):
+        x = batch()
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(compiled(x), torch.randint(10, (len(x),))).backward()
+        optimizer.step()
+    weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
+    print(json.dumps([start + sum(compiling), hashlib.sha256(weights).hexdigest()]))
+
+
+def launch(*command):
+    return subprocess.Popen(
+        [sys.executable, *map(str, command)],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    )
+
+
+def finish(process):
+    """The job's CPU seconds, and a hash of its final weights."""
+    aside, weights = json.loads(process.stdout.read())
+    stat = Path(f"/proc/{process.pid}/stat")
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    ticks = sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13]))  # not its compilers'
+    if process.wait():
+        sys.exit(f"{process.args} ended with status {process.returncode}")
+    return ticks / os.sysconf("SC_CLK_TCK") - aside, weights
+
+
+def main():
+    print(f"{'model':<12}{'python':>9}{'run':>9}{'ratio':>8}{'audits':>8}  same weights")
+    for name in MODELS:
+        finish(launch(__file__, name, 1))  # fills Inductor's cache
+        with tempfile.TemporaryDirectory() as folder:
+            report = Path(folder) / "report.json"
+            plain = launch(__file__, name, STEPS)
+            watched = launch("-m", "phantomgrad", "run", "--json", report, __file__, name, STEPS)
+            (base, weights), (cost, watched_weights) = finish(plain), finish(watched)
+            audits = len(json.loads(report.read_text())["timeline"]["audited"])
+        print(
+            f"{name:<12}{base:>8.1f}s{cost:>8.1f}s{cost / base:>8.3f}{audits:>8}  "
+            f"{weights == watched_weights}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    train(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else main()
