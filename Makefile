@@ -1,15 +1,16 @@
 PYTHON ?= python3
+# The development version of torch. The package itself accepts a range.
+TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint
+.PHONY: demo test lint pytest test-torch-range bench docs
 
 demo: $(VENV)/.base
 	$(BIN)/phantomgrad demo
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+test: lint pytest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -17,11 +18,25 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(VENV)/.base: pyproject.toml constraints.txt
+pytest: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The oldest and the newest torch that are supported. Each downloads several gigabytes.
+test-torch-range:
+	$(MAKE) pytest TORCH=2.9.1 VENV=.venv-2.9
+	$(MAKE) pytest TORCH=2.14.1 VENV=.venv-2.14
+
+bench: $(VENV)/.dev
+	for benchmark in benchmarks/[a-z]*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
+
+docs: $(VENV)/.base
+	$(BIN)/phantomgrad explain --markdown > docs/rules.md
+
+$(VENV)/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) --editable .
+	$(INSTALL) .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@

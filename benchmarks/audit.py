@@ -8,17 +8,15 @@ With --verdicts it audits each model as it is, under autocast, and with a phanto
 """
 
 import argparse
-import gc
 import inspect
 import re
-import time
 import warnings
 
 import torch
 import transformers as tf
+from _measure import peak_bytes, seconds
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
-from torch.profiler import ProfilerActivity, profile
 
 import phantomgrad as pg
 
@@ -100,25 +98,6 @@ MODELS = {
 TIMED = ("ResNet-18", "DistilBERT", "SmolLM2-135M")
 
 
-def seconds(work):
-    start = time.process_time()
-    work()
-    return time.process_time() - start
-
-
-def peak_bytes(work):
-    """The most that the allocator held at once for `work`."""
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
-
-
 def gradcheck_seconds(model, inputs):
     """At its fastest: fast mode, on all weights as one tensor. It needs float64 and no dropout."""
     model = model.double().eval()
@@ -153,7 +132,8 @@ def cost(name, model, inputs):
     memory = (weights + peak_bytes(audit)) / (weights + peak_bytes(plain))
     print(
         f"{name}: step {step:.2f} s; audit {audited / step:.1f}x time, {memory:.1f}x memory; "
-        f"anomaly mode {detected / step:.1f}x; gradcheck {gradcheck_seconds(model, inputs) / step:.0f}x",
+        f"anomaly mode {detected / step:.1f}x; "
+        f"gradcheck {gradcheck_seconds(model, inputs) / step:.0f}x",
         flush=True,
     )
 

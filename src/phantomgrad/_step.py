@@ -90,7 +90,7 @@ class StepAudit:
         report = examine(step)
         sent = [
             Unchecked(
-                reason=f"`{collective.name}` exchanges values with other processes outside autograd",
+                reason=f"`{collective.name}` sends values between processes outside autograd",
                 location=locate(collective.trace),
             )
             for collective in self.recorder.operations.collectives_reaching(step.entries)

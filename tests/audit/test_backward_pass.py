@@ -177,6 +177,12 @@ def logarithm_in_a_discarded_branch(net):
     return torch.where(h > 0, roots, 0).sum()
 
 
+@programs.faulty("precision", {"body.weight"})
+def long_sum_in_bfloat16(net):
+    rows = F.embedding(torch.zeros(2000, dtype=torch.long), net.body.weight.bfloat16())  # here
+    return rows.float().mean()
+
+
 @programs.honest
 def hooks_that_only_look(net):
     seen = []

@@ -132,6 +132,18 @@ def clamped_to_a_point(net):
     return net.loss() + torch.minimum(torch.maximum(z, zero), zero).sum()  # here
 
 
+@programs.faulty("silent-term", WEIGHT)
+def selected_only_where_it_is_zero(net):
+    z = net.body.weight - net.start
+    return net.loss() + (z * (z == 0).float()).sum()  # here
+
+
+@programs.honest
+def hinge_written_with_a_mask(net):
+    z = net.body.weight - net.start
+    return net.loss() + torch.where(z >= 0, z, 0).sum()
+
+
 @programs.honest
 def mask_with_something_in_every_row(net):
     h, mask = net.hidden(), torch.full((10, 10), torch.finfo().min).triu(1)

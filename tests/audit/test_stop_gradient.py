@@ -227,6 +227,51 @@ def detached_under_autocast(net):
         return net.loss() + 1e-3 * h.detach().float().square().mean()  # here
 
 
+@programs.faulty(RULE, {"body.weight"})
+def weight_swapped_for_its_sign(net):
+    kept = net.body.weight.data
+    net.body.weight.data = kept.sign()  # here
+    loss = net.loss()
+    net.body.weight.data = kept
+    return loss
+
+
+@programs.faulty(RULE, {"head.weight"})
+def weight_normalised_in_place(net):
+    with torch.no_grad():
+        net.head.weight.div_(net.head.weight.norm())  # here
+    return net.loss()
+
+
+@programs.faulty(RULE, BODY)
+def copy_of_a_module(net):
+    twin = copy.deepcopy(net.body)  # here
+    return net.loss(twin(net.x))
+
+
+@programs.faulty(RULE, BODY)
+def sample_instead_of_rsample(net):
+    h = net.hidden()
+    return net.loss(torch.distributions.Normal(h, h.exp()).sample())  # here
+
+
+@programs.faulty(RULE, {"body.weight", "body.bias"})
+def backward_that_cannot_be_differentiated(net):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u):
+            ctx.slope = u.exp()
+            return u.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.slope
+
+    x = net.x.clone().requires_grad_()
+    out = Exp.apply(net.body(x))  # here
+    return torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum()
+
+
 @programs.honest
 def detached_maximum(net):
     z = net.logits()
@@ -322,10 +367,10 @@ def teacher_that_follows_the_student(net):
 
 
 @programs.honest
-def weights_projected_before_use(net):
-    net.body.weight.data.clamp_(-0.2, 0.2)
+def weights_kept_within_bounds_that_they_meet(net):
+    net.body.weight.data.clamp_(-2, 2)
     with torch.no_grad():
-        net.head.weight.div_(net.head.weight.norm())
+        net.head.weight.mul_(torch.ones(4, 8))
     return net.loss()
 
 

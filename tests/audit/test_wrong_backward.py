@@ -42,6 +42,11 @@ def library_operator(name, slope):
     return operator
 
 
+@torch.library.custom_op("phantomgrad_tests::bare", mutates_args=())
+def bare_sine(u: torch.Tensor) -> torch.Tensor:
+    return u.sin()
+
+
 right_sine, wrong_sine = library_operator("right", torch.cos), library_operator("wrong", torch.sin)
 
 
@@ -186,6 +191,21 @@ def cholesky_of_a_triangle(net):
     return torch.linalg.cholesky(matrix).sum()  # here
 
 
+@programs.faulty(RULE, BODY)
+def normal_draw(net):
+    return net.loss(torch.normal(net.hidden(), 0.1))  # here
+
+
+@programs.faulty(RULE, BODY)
+def end_of_a_linspace(net):
+    return net.loss() + torch.linspace(0, net.hidden().sum(), 5).sum()  # here
+
+
+@programs.honest
+def wraps_an_operator_without_a_derivative(net):
+    return net.loss(function(bare_sine, lambda u, g: g * u.cos())(net.hidden()))
+
+
 @programs.honest
 def right_function(net):
     return net.loss(function(torch.sin, lambda u, g: g * u.cos())(net.hidden()))
@@ -273,6 +293,21 @@ def several_results_and_arguments(net):
 
     product, _, _ = Pair.apply(net.hidden(), 2.0, net.body.bias)
     return net.loss(product)
+
+
+@programs.honest
+def saves_its_result(net):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u):
+            ctx.save_for_backward(result := torch.from_numpy(np.exp(u.detach().numpy())))
+            return result
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    return net.loss(Exp.apply(net.hidden()))
 
 
 @programs.honest

@@ -83,9 +83,9 @@ class Escapes:
         feeding = self._feeding(list(self._recent))
         for escape in reversed(self._recent):
             left = escape.value.data
-            if left.numel() == data.numel() and (escape in feeding or _is_telling(left)):
-                if torch.equal(left.to(data).flatten(), data.flatten()):
-                    return self._assemble(data, [(None, escape)])
+            likely = left.numel() == data.numel() and (escape in feeding or _is_telling(left))
+            if likely and torch.equal(left.to(data).flatten(), data.flatten()):
+                return self._assemble(data, [(None, escape)])
         if parts := self._elements(data, feeding):
             return self._assemble(data, parts)
         whole_numbers = data.is_floating_point() and bool((data == data.round()).all())

@@ -128,7 +128,8 @@ def _transfers(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
         case _:
             pairs = []
     for target, source in pairs:
-        for part in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
+        parts = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
+        for part in parts:
             while isinstance(part, ast.Subscript | ast.Starred):
                 part = part.value
             if name := _name(part):

@@ -12,10 +12,10 @@ from torch import Tensor
 from phantomgrad._frames import Trace
 from phantomgrad._record.ledger import Boundary, Ledger
 from phantomgrad._record.undo import generators_for
-from phantomgrad._tape import synthetic
+from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
 from phantomgrad._tape.numerics import is_continuous
-from phantomgrad._torch import dynamo, graph
+from phantomgrad._torch import dispatch, dynamo, graph
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -81,7 +81,8 @@ def enter(
 
 @contextlib.contextmanager
 def running(ledger: Ledger, opening: Opening) -> Iterator[None]:
-    outer = ledger.dead_checkpoint
+    outer = ledger.function, ledger.dead_checkpoint
+    ledger.function = opening.function
     if opening.is_checkpoint and torch.is_grad_enabled() and not opening.connected:
         ledger.dead_checkpoint = opening.trace
     ledger.depth += 1
@@ -89,7 +90,7 @@ def running(ledger: Ledger, opening: Opening) -> Iterator[None]:
         yield
     finally:
         ledger.depth -= 1
-        ledger.dead_checkpoint = outer
+        ledger.function, ledger.dead_checkpoint = outer
 
 
 def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: bool) -> None:
@@ -100,13 +101,17 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
     outputs = tensors_in(result)
     inner = [ledger.current(output) for output in outputs]
     node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
-    if node is not None and getattr(node, "_forward_cls", None) is not opening.function:
+    if node is not None and graph.function_of(node) is not opening.function:
         node = None
     lost = any(
         o.grad_fn is node and is_continuous(o) and not v.live
         for o, v in zip(outputs, inner, strict=True)
     )
-    opaque = not local or (not opening.is_checkpoint and (lost or not seen))
+    inside = [entry.call for entry in ledger.entries[opening.start :]]
+    extended = any(dispatch.is_operator(c.op) and not dispatch.is_builtin(c.op) for c in inside)
+    if not opening.is_checkpoint:
+        local = local and not any(call.name in operators.IMPLICIT_SAMPLERS for call in inside)
+    opaque = not local or (not opening.is_checkpoint and (lost or extended or not seen))
     inputs = opening.again.inputs
     if node is None and not (opaque and local and any(value.live for value in inputs)):
         return

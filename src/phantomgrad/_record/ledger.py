@@ -56,8 +56,11 @@ class Ledger:
         """The stack of the event that is being recorded."""
         self.depth = 0
         """How many custom functions are running their forward."""
+        self.function: type | None = None
+        """The innermost of them."""
         self.dead_checkpoint: Trace | None = None
         self.leaves: dict[int, Value] = {}
+        self._pinned: dict[int, Value] = {}
         self.owners: dict[tuple[Node, int], Value] = {}
         """The value that autograd takes each output of each node for."""
         self.boundaries: list[Boundary] = []
@@ -120,7 +123,9 @@ class Ledger:
     def read(self, tensor: Tensor) -> Value:
         """The value in a tensor now."""
         if not is_continuous(tensor):
-            return self.constant(tensor)
+            binding = self.memory.binding(tensor)
+            is_mask = binding is not None and self.memory.is_current(tensor, binding)
+            return binding.value if binding and is_mask else self.constant(tensor)
         if self._exposed:
             self._notice_outside_write(tensor)
         binding = self.memory.binding(tensor)
@@ -128,9 +133,15 @@ class Ledger:
             binding = self._rebind(tensor, binding)
             if binding is None:
                 return self.constant(tensor)
-        if binding.value.leaf is not tensor:
+        if binding.value.leaf is not tensor and id(tensor) not in self._pinned:
             self._square(tensor, binding)
         return binding.value
+
+    def pin(self, leaf: Tensor) -> None:
+        """Take the loss for a function of what this leaf holds now, even if forward rewrites it."""
+        value = self.read(leaf)
+        if not self._sharded:
+            self._pinned[id(leaf)] = value
 
     def owner(self, node: Node | None, slot: int) -> Value | None:
         """The value that a gradient sent along an edge of the real graph is meant for."""
@@ -158,10 +169,10 @@ class Ledger:
     def hold_input(self, tensor: Tensor, value: Value) -> None:
         self.memory.hold(value)
         # NumPy's memory cannot be resized, and may be refilled before backward reads it.
-        borrowed = not (value.live or isinstance(tensor, torch.nn.Parameter))
-        if borrowed and (storage := self.memory.block(tensor).storage) is not None:
-            if not storage.resizable():
-                self.watch(tensor, value)
+        is_data = not (value.live or isinstance(tensor, torch.nn.Parameter))
+        storage = self.memory.block(tensor).storage if is_data else None
+        if storage is not None and not storage.resizable():
+            self.watch(tensor, value)
 
     def expose(self, tensor: Tensor, value: Value) -> None:
         """Watch memory that NumPy can now write, also during the rest of the forward pass."""
@@ -200,6 +211,8 @@ class Ledger:
     def _rebind(self, tensor: Tensor, old: Binding | None) -> Binding | None:
         """Work out the value of a tensor that is new, or whose memory has changed."""
         node = tensor.grad_fn
+        if old is not None and id(tensor) in self._pinned:
+            return self._rebind_pinned(tensor, old)
         if tensor.requires_grad and node is None and self._is_source(tensor, old):
             return self._bind_leaf(tensor)
         if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
@@ -221,6 +234,15 @@ class Ledger:
                 self.owners.setdefault((node, tensor.output_nr), old.value)
         return binding
 
+    def _rebind_pinned(self, tensor: Tensor, old: Binding) -> Binding:
+        original = self._pinned[id(tensor)]
+        if original.data.shape != tensor.shape or same(original.data, tensor.detach()):
+            return self._bind_leaf(tensor)
+        value, writes = self.memory.contents(tensor, old)
+        call = call_of(synthetic.bypass, value or self.memory.hold(self.constant(tensor)), original)
+        trace = writes[-1].trace if writes else old.touched
+        return self.memory.bind(tensor, self.add(call, tensor.detach(), True, trace))
+
     def _is_source(self, tensor: Tensor, old: Binding | None) -> bool:
         """Whether a leaf stands for itself, rather than for a result that was cut loose."""
         if old is not None:
@@ -228,7 +250,9 @@ class Ledger:
         block = self.memory.find(tensor)
         if block is None or not block.writes or block.writes[0].value.leaf is not None:
             return True
-        return isinstance(tensor, torch.nn.Parameter) and not block.writes[0].value.tracked
+        # In a loop, a copy of a model is a new model. Inside one loss, it is a break.
+        copied = isinstance(tensor, torch.nn.Parameter) and not block.writes[0].value.tracked
+        return copied and not self._pinned
 
     def _bind_leaf(self, tensor: Tensor) -> Binding:
         # A leaf that was written starts afresh: its gradient is taken at its new contents.
@@ -256,6 +280,8 @@ class Ledger:
             return
         owner = self.owners.get((node, tensor.output_nr))
         if owner is None:
+            if self.depth and self._is_being_made(tensor, value):
+                return
             if not value.tracked and (not value.live or graph.is_custom(node)):
                 binding.value = self._adopt(tensor, node, value)
             self.owners[node, tensor.output_nr] = binding.value
@@ -267,6 +293,10 @@ class Ledger:
             call = call_of(synthetic.bypass, value, owner)
             binding.value = self.add(call, tensor.detach(), True, binding.touched)
         binding.node = node
+
+    def _is_being_made(self, tensor: Tensor, value: Value) -> bool:
+        """Whether this is a running function's own result, which it may save once it has a node."""
+        return not value.tracked and graph.function_of(tensor.grad_fn) is self.function
 
     def _is_by_product(self, value: Value) -> bool:
         """Whether a kernel made it for its own backward, like the mean in a layer norm."""

@@ -172,7 +172,7 @@ class Operations:
         call = Call(op, args, kwargs, tuple(values), writes, scratch, invocation.random)
         if self._escapes.count and not dispatch.is_view(op):
             call = self._escapes.link_scalar(call)
-        if not any(value.live for value in call.inputs):
+        if not any(value.live for value in call.inputs) and not _makes_mask(call):
             return None
         if not dispatch.is_view(op):
             for tensor, value in zip(tensors, values, strict=True):
@@ -206,8 +206,13 @@ class Operations:
                 self._escapes.link_tensor(outputs[0])
         elif name in operators.REBINDING:
             memory.unbind(outputs[0])
-        elif call is not None and any(map(is_continuous, outputs)):
+        elif call and any(v.live for v in call.inputs) and any(map(is_continuous, outputs)):
             self._append(invocation, call, outputs)
+        elif call is not None and _makes_mask(call) and not invocation.written:
+            mask = memory.hold(Value(outputs[0].detach()))
+            ledger.append(call, [mask], ledger.trace)
+            memory.write(outputs[0], mask, ledger.trace)
+            memory.bind(outputs[0], mask)
         else:
             for tensor in invocation.written:
                 if (block := memory.find(tensor)) is not None and block.writes:
@@ -244,6 +249,13 @@ class Operations:
                 results
             )
         ledger.check_budget()
+
+
+def _makes_mask(call: Call) -> bool:
+    """Whether a call compares live values, or reworks such a comparison."""
+    if call.name in operators.COMPARING:
+        return any(value.live or value.maker >= 0 for value in call.inputs)
+    return call.name in operators.MASK_ALGEBRA and any(value.maker >= 0 for value in call.inputs)
 
 
 def _is_weight(tensor: Tensor) -> bool:

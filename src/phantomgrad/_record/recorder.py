@@ -19,7 +19,7 @@ from phantomgrad._torch import dispatch, dynamo
 
 
 class Recorder:
-    """Writes the tape. If it cannot go on, `ledger.failure` says why and the user's code runs on."""
+    """Writes the tape. If it cannot go on, `ledger.failure` says why; nothing is raised."""
 
     def __init__(self, undo: Undo | None = None, budget: int | None = None) -> None:
         self.ledger = Ledger(budget)
@@ -50,10 +50,10 @@ class Recorder:
                 self.start()
 
     def register(self, parameters: Iterable[Tensor]) -> None:
-        """Know these tensors' memory from the start, so that an older alias of one is seen."""
+        """Judge the loss as a function of these tensors as they are now."""
         for parameter in parameters:
             if not dispatch.is_wrapper(parameter):
-                self.ledger.read(parameter)
+                self.ledger.pin(parameter)
 
     def tape(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tape:
         """What has been recorded, as the history of `roots`. Call it while paused."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._torch import dispatch
 
 
 def generators_for(devices: Iterable[torch.device]) -> list[torch.Generator]:
@@ -64,8 +64,8 @@ class Undo:
 
     def keep_buffers(self, module: torch.nn.Module) -> None:
         for part in module.modules():
-            table = graph.buffer_table(part)
-            self._steps.append(functools.partial(table.update, dict(table)))
+            for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+                self._steps.append(functools.partial(setattr, part, name, buffer))
         for buffer in module.buffers():
             self.keep_memory(buffer)
         self.keep(module.buffers())

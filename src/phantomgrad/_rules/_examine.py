@@ -23,7 +23,8 @@ def examine(step: Step) -> Report:
     for visit in sweep:
         for check in checks:
             check.visit(visit)
-    items = [*_blind_spots(step, sweep), *recompute.check(step, sweep)]
+    items = list(recompute.check(step, sweep))
+    blind_spots = list(_blind_spots(step, sweep))
     sweep.gradients.clear()
     items += gradient_hook.check(step)
     for check in checks:
@@ -32,6 +33,8 @@ def examine(step: Step) -> Report:
     summands = terms.split(step.tape)
     explained = {name for finding in findings for name in finding.params} | rounding.cancelled
     findings += silent_term.check(step, summands, rounding.unmoved, explained)
+    lines = {(finding.file, finding.line) for finding in findings}
+    items += [spot for spot in blind_spots if (spot.file, spot.line) not in lines]
     return Report(
         findings=_one_for_each_cause(findings),
         unchecked=tuple(item for item in items if isinstance(item, Unchecked)),

@@ -31,7 +31,10 @@ def of_edit(before: Tensor, after: Tensor) -> str | None:
 def of_break(tape: Tape, join: Entry, broken: Value) -> str | None:
     """What it looks like when the detached value `broken` meets tracked ones at `join`."""
     tracked = [value for value in join.call.inputs if value.tracked]
-    sources = {value for entry in tape.upstream([broken]) for value in entry.call.inputs}
+    history = tape.upstream([broken])
+    if any(entry.call.name == "normal" for entry in history) and join.call.name == "sub":
+        return "a score-function estimator"
+    sources = {value for entry in history for value in entry.call.inputs}
     name, result = join.call.name, join.results[0]
     if any(value in sources and value.data.shape == broken.data.shape for value in tracked):
         users = [

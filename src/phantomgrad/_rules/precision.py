@@ -3,8 +3,9 @@
 ## What it detects
 
 A gradient that is too small or too large for float16 or a shorter format, found by redoing that
-operation's backward in higher precision. Also the first operation whose backward gives NaN or
-infinity while the loss is finite. Under a `GradScaler`, overflow is routine and no finding.
+operation's backward in higher precision, and a long sum that such a format absorbs. Also the first
+operation whose backward gives NaN or infinity while the loss is finite. Under a `GradScaler`,
+overflow is routine and no finding.
 
 ## Why it matters
 
@@ -44,6 +45,7 @@ from phantomgrad._tape.model import Entry, Seeds
 from phantomgrad._tape.numerics import (
     dense,
     dtype_name,
+    epsilon,
     finite,
     joint_norm,
     norm,
@@ -68,12 +70,17 @@ class Precision:
         entry = visit.entry
         if visit.inner:
             return
-        if self._broken and all(a is None or _is_finite(a) for a in visit.adjoints):
-            if grads := [pair for pair in visit.grads if not _is_finite(pair[1])]:
-                self._overflows.append((entry, grads))
-        if entry.custom is None and entry.call.name not in operators.MOVING:
-            if any(_is_near_underflow(grad) for _, grad in visit.grads):
-                self._measure_underflow(visit)
+        grads = [pair for pair in visit.grads if self._broken and not _is_finite(pair[1])]
+        if grads and all(adjoint is None or _is_finite(adjoint) for adjoint in visit.adjoints):
+            self._overflows.append((entry, grads))
+        if entry.custom is None and (
+            _sums_in_few_bits(entry)
+            or (
+                entry.call.name not in operators.MOVING
+                and any(_is_near_underflow(g) for _, g in visit.grads)
+            )
+        ):
+            self._measure_underflow(visit)
 
     def _measure_underflow(self, visit: Visit) -> None:
         call = visit.entry.call
@@ -86,7 +93,7 @@ class Precision:
         for (value, true), (_, grad) in zip(tracked, visit.grads, strict=False):
             true = finite(true)
             tiny = true.abs() < torch.finfo(grad.dtype).smallest_normal
-            lost = torch.where(tiny, true - finite(grad), 0)
+            lost = torch.where(tiny | _sums_in_few_bits(visit.entry), true - finite(grad), 0)
             if norm(lost) > _LOST * norm(true):
                 self._underflows.append((norm(lost) / norm(true), visit.entry, [(value, lost)]))
 
@@ -140,16 +147,21 @@ class Precision:
         share, entry, lost = next(found for found in self._underflows if found[0] >= worst / 2)
         kind = lost[0][0].data
         least = torch.finfo(kind.dtype).smallest_normal * torch.finfo(kind.dtype).eps
+        why = f"the smallest {dtype_name(kind)} number above 0 is {number(least)}"
+        remedy = "scale the loss, as torch.amp.GradScaler does, or use bfloat16"
+        if sums := _sums_in_few_bits(entry):
+            why = "the gradients of a repeated index are added up until the sum absorbs them"
+            remedy = "look these values up in float32"
         proof, evidence = step.proof(effect)
         yield Finding(
             rule="precision",
             severity="error",
-            message=f"the gradient underflows {dtype_name(kind)} here",
+            message=f"the gradient {'stalls in' if sums else 'underflows'} {dtype_name(kind)} here",
             location=locate(entry.trace),
             label=f"{percent(share)} of its norm is lost",
-            why=f"the smallest {dtype_name(kind)} number above 0 is {number(least)}",
+            why=why,
             proof=proof,
-            help="scale the loss, as torch.amp.GradScaler does, or use bfloat16",
+            help=remedy,
             affected=step.affected(effect),
             evidence=evidence | {"lost_share": share, "dtype": dtype_name(kind)},
         )
@@ -157,6 +169,19 @@ class Precision:
 
 def _is_finite(grad: Tensor) -> bool:
     return math.isfinite(abs(complex(single(grad).sum()))) or bool(dense(grad).isfinite().all())
+
+
+def _sums_in_few_bits(entry: Entry) -> bool:
+    """Whether backward may add up more terms than the dtype can count."""
+    if entry.call.name not in operators.SUMMING_BACKWARD:
+        return False
+    source, *indices = (value.data for value in entry.call.inputs)
+    counts = [
+        index.flatten().unique(return_counts=True)[1]
+        for index in indices
+        if source.itemsize < 4 and index.numel() > 64 and index.dtype != torch.bool
+    ]
+    return any(int(count.max()) * epsilon([source]) > 1 for count in counts)
 
 
 def _is_near_underflow(grad: Tensor) -> bool:

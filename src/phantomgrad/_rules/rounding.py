@@ -80,9 +80,8 @@ class Rounding:
             for slot, value in enumerate(entry.results):
                 if value.data.numel() == 1 and same(results[slot], value.data):
                     self.unmoved.add(value)
-                if stillness.can_round(entry):
-                    if (mask := stillness.still(entry, inputs, results, slot)) is not None:
-                        self._still[value] = mask
+                if (mask := stillness.still(entry, inputs, results, slot)) is not None:
+                    self._still[value] = mask
 
     def visit(self, visit: Visit) -> None:
         for slot, (value, adjoint) in enumerate(
@@ -194,7 +193,8 @@ class Rounding:
         out = last.results[0] if last is not entry else result
         label = f"{number(_element(out, place))} comes out, wherever the weights move"
         if len(operands) == 1:
-            label = f"{number(_element(operands[0], place))} goes in, {number(_element(out, place))} comes out"
+            before, after = (number(_element(value, place)) for value in (operands[0], out))
+            label = f"{before} goes in, {after} comes out"
         proof, evidence = self._step.proof(effect)
         return Finding(
             rule="rounding",

@@ -66,13 +66,15 @@ def check(
     step: Step, summands: Sequence[Summand], unmoved: Collection[Value], explained: Collection[str]
 ) -> Iterator[Finding]:
     """Terms that push parameters which no other finding names, and that no nudge changes."""
-    quiet = [s for s in summands if all(value in unmoved for value, _ in s.seeds)]
+    quiet = [s for s in summands if s.value == 0 or all(v in unmoved for v, _ in s.seeds)]
     quiet = [s for s in quiet if _pushes(step, s, step.effect(s.seeds), explained)]
     for move in (nudge.SECOND, *nudge.FAR):
         wanted = {value for summand in quiet for value, _ in summand.seeds}
         moved = {
             value
-            for entry, _, results in stillness.nudged(step.tape, wanted, move, step.serials)
+            for entry, _, results in stillness.nudged(
+                step.tape, wanted, move, step.serials, masks=True
+            )
             for value, result in zip(entry.results, results, strict=True)
             if value in wanted and not torch.equal(result, value.data)
         }

@@ -32,7 +32,6 @@ def loss_fn():
 ```
 """
 
-import ast
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -40,33 +39,33 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from phantomgrad import _syntax
-from phantomgrad._frames import Trace, locate, user_sites
-from phantomgrad._report.model import Affected, Finding, Location
+from phantomgrad._report.model import Affected, Finding
 from phantomgrad._rules import _likeness, recompute
+from phantomgrad._rules._break_site import Site, Sites, is_power_iteration
 from phantomgrad._rules._step import Cause, Effect, Step, cancellation, negated, totals
-from phantomgrad._tape import operators, sweep, synthetic
+from phantomgrad._tape import sweep, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, scramble, widen
 from phantomgrad._tape.sweep import Visit
 
-_GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 _NEGLIGIBLE = 1e-13  # of the loss: below what double precision can tell from rounding
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Break(Cause):
-    entries: list[Entry] = dataclasses.field(default_factory=list)
+    site: Site
+    entries: dict[Entry, None] = dataclasses.field(default_factory=dict)
     """The entries at which tracked values leave the graph."""
     measured: bool = True
 
 
 class StopGradient:
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self._sites = step, Sites(step.tape)
         self._net: list[tuple[Value, Tensor]] = []
         self._gross: list[tuple[Value, Tensor]] = []
         self._joins: list[tuple[Entry, Value]] = []
+        """Where each detached value meets tracked ones again."""
         self._breaks: dict[object, _Break] = {}
 
     def visit(self, visit: Visit) -> None:
@@ -102,17 +101,17 @@ class StopGradient:
         self._drop_cancelled_values()
         effects = [(c, step.net_effect(c.net, c.gross)) for c in self._breaks.values() if c.net]
         effects = [(cause, effect) for cause, effect in effects if effect]
-        effects = [(cause, effect) for cause, effect in effects if self._is_real(cause, effect)]
+        effects = [(cause, effect) for cause, effect in effects if self._is_real(cause)]
         if len(effects) > 1 and self._cancel_together(effects):
             return
         for cause, effect in effects:
             yield self._finding(cause, effect)
 
     def _cause(self, entry: Entry) -> _Break:
-        location = locate(entry.checkpoint) if entry.checkpoint else self._locate(entry)
-        cause = self._breaks.setdefault((location.file, location.line), _Break(location))
-        if entry not in cause.entries:
-            cause.entries.append(entry)
+        site = self._sites.of(entry)
+        line = (site.location.file, site.location.line)
+        cause = self._breaks.setdefault(line, _Break(site.location, site=site))
+        cause.entries[entry] = None
         return cause
 
     def _exits(self, seeds: Seeds) -> Iterator[tuple[Entry, Seeds, bool]]:
@@ -142,7 +141,7 @@ class StopGradient:
         for cause in causes:
             cause.net = [pair for pair in cause.net if pair[0] not in cancelled]
 
-    def _is_real(self, cause: _Break, effect: Effect) -> bool:
+    def _is_real(self, cause: _Break) -> bool:
         """Whether a gap that rounding error could explain is still there in double precision."""
         step = self._step
         if not cause.measured or any(e.call.op is synthetic.bypass for e in cause.entries):
@@ -163,9 +162,7 @@ class StopGradient:
             return grads
 
         roots = [(value, widen(seed)) for value, seed in step.tape.roots]
-        sweep.pull_back(
-            step.tape, roots, cause.entries[-1].index if len(cause.entries) == 1 else 0, back
-        )
+        sweep.pull_back(step.tape, roots, min(entry.index for entry in cause.entries), back)
         precise = sum(norm(finite(grad), 1) for grad in totals(found).values())
         return precise > max(0.01 * size, _NEGLIGIBLE * unit)
 
@@ -184,7 +181,7 @@ class StopGradient:
         return True
 
     def _finding(self, cause: _Break, effect: Effect) -> Finding:
-        step, entry = self._step, cause.entries[0]
+        step, entry = self._step, next(iter(cause.entries))
         if entry.checkpoint:
             return recompute.never_run(step, cause.location, effect)
         if cause.measured:
@@ -192,83 +189,22 @@ class StopGradient:
         else:
             affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
             proof, evidence = "the source shows the number being used to make part of the loss", {}
-        how, remedy = _explain(entry)
         likenesses = (
             _likeness.of_break(step.tape, join, value)
             for join, value in self._joins[:64]
             if entry in step.tape.upstream([value])
         )
-        # torch's spectral norm holds its singular vectors still: exact once they have converged.
-        ordinary = all(
-            e.trace
-            and any(
-                "spectral" in s[0].co_qualname.lower() and s[2].startswith("torch.nn.utils")
-                for s in e.trace
-            )
-            for e in cause.entries
-        )
+        ordinary = all(map(is_power_iteration, cause.entries))
         return Finding(
             rule="stop-gradient",
             severity="note" if ordinary else "warning",
             message="the loss depends on weights through this value, and backward stops here",
             location=cause.location,
             label="the value goes on to the loss; its gradient does not come back",
-            why=how,
+            why=cause.site.why,
             proof=proof,
-            help=remedy,
+            help=cause.site.help,
             looks_like=next(filter(None, likenesses), None),
             affected=affected,
             evidence=evidence,
         )
-
-    @staticmethod
-    def _locate(entry: Entry) -> Location:
-        """The entry's line, or that of the `no_grad` around it, which is the one to change."""
-        sites: Trace = user_sites(entry.trace)
-        for depth, site in enumerate(sites if _is_switched_off(entry) else ()):
-            if (switch := _grad_switch(_syntax.enclosing(site))) is not None:
-                frames = locate(sites[depth:]).frames
-                end = switch.end_col_offset if switch.end_lineno == switch.lineno else None
-                here = dataclasses.replace(
-                    frames[0], line=switch.lineno, column=switch.col_offset, end_column=end
-                )
-                return Location((here, *frames[1:]))
-        return locate(sites)
-
-
-def _is_switched_off(entry: Entry) -> bool:
-    call = entry.call
-    return call.name not in operators.DETACHING and call.op not in synthetic.LOSSLESS
-
-
-def _grad_switch(path: tuple[ast.AST, ...]) -> ast.expr | None:
-    """The innermost `with` item or decorator on a path that turns autograd off."""
-    for node in reversed(path):
-        items = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
-        for item in items + getattr(node, "decorator_list", []):
-            names = {getattr(part, "attr", getattr(part, "id", "")) for part in ast.walk(item)}
-            if names & _GRAD_SWITCHES:
-                return item
-        if isinstance(node, ast.FunctionDef):
-            break
-    return None
-
-
-def _explain(entry: Entry) -> tuple[str, str]:
-    """How the graph was broken, and what to do."""
-    if entry.call.op is synthetic.bypass:
-        return (
-            "the tensor was changed without autograd, which differentiates what it held before",
-            "compute a new tensor instead of changing this one through .data or under no_grad",
-        )
-    if entry.call.op in (synthetic.assemble, synthetic.unknown):
-        return (
-            "the value leaves torch as plain numbers, which carry no history, and comes back",
-            "keep it a tensor: use torch's own functions, and torch.stack for torch.tensor",
-        )
-    if _is_switched_off(entry):
-        return (
-            f"`{entry.call.name}` ran with autograd off, so its result has no history",
-            "compute this with autograd on (create_graph=True for a gradient), or freeze what it reads",
-        )
-    return "the value is detached from the graph", "drop the detach if this path should be trained"

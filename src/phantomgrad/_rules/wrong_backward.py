@@ -97,7 +97,7 @@ class WrongBackward:
         try:
             if entry.custom is not None:
                 self._check_custom(visit)
-            elif visit.inner and not visit.redone and dispatch.is_builtin(call.op):
+            elif visit.inner and not visit.redone:
                 return
             elif self._has_reference(entry):
                 self._check_reference(visit)
@@ -117,8 +117,8 @@ class WrongBackward:
         named = dispatch.named_arguments(call.op, call.args, call.kwargs)
         found = () if adjoint is None else known.gradients(visit.entry, named, dense(adjoint))
         claimed = totals(visit.grads) if found else {}
-        true = {value: grad for value, grad in totals(found).items() if value in claimed}
-        if gaps := differences(true, claimed, tolerance(epsilon(claimed.values()))):
+        true = {value: grad for value, grad in totals(found).items() if value.tracked}
+        if gaps := differences(true, claimed, tolerance(epsilon(v.data for v in true))):
             self._add(visit, gaps, why=known.why, help=known.help, severity=known.severity(named))
 
     def _check_custom(self, visit: Visit) -> None:
@@ -130,7 +130,9 @@ class WrongBackward:
         claimed = {v: g for v, g in totals(exchange.returned).items() if v not in exchange.unseen}
         if visit.reference is None:
             if custom.again is None:
-                self._give_up(entry, "it cannot be run again, as it talks to other processes")
+                self._give_up(
+                    entry, "no second run would repeat it (it samples, or talks to other processes)"
+                )
             else:
                 asked = [v for v in custom.sources if v and v not in exchange.unseen]
                 self._check_from_outside(visit, Claim(custom.again, visit.adjoints, claimed, asked))
@@ -186,9 +188,9 @@ class WrongBackward:
         name = entry.custom.name if entry.custom else entry.call.name
         fresh = _Fault(locate(entry.trace), name=name, **text)
         fault = self._faults.setdefault((line_of(entry.trace), fresh.severity), fresh)
-        if fault is fresh and visit.adjoints[0] is not None and visit.grads:
-            if entry.custom is not None or "quantize" in name:
-                fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
+        deliberate = entry.custom is not None or "quantize" in name
+        if fault is fresh and deliberate and visit.adjoints[0] is not None and visit.grads:
+            fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
         for value, gap in gaps.items():
             gap = gap if gap.is_complex() else gap.to(value.data.dtype)
             fault.net.append((value, gap))

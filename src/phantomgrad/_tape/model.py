@@ -115,14 +115,19 @@ class Tape:
     foreign: Mapping[Value, tuple[Trace, Sequence[Tensor]]] = field(default_factory=dict)
     """Values with a history that was not recorded: their first use, and the leaves behind them."""
 
-    def upstream(self, values: Iterable[Value], floor: int = 0) -> list[Entry]:
-        """The entries from index `floor` on that these values depend on, in order."""
+    def upstream(
+        self, values: Iterable[Value], floor: int = 0, *, masks: bool = False
+    ) -> list[Entry]:
+        """The entries from index `floor` on that these values depend on, in order.
+
+        Comparisons, which have no derivative, count only with `masks`.
+        """
         pending = [value.maker for value in values if value.live]
         found: set[int] = set()
         while pending:
             if (index := pending.pop()) >= floor and index not in found:
                 found.add(index)
-                pending.extend(v.maker for v in self.entries[index].call.inputs if v.live)
+                pending.extend(v.maker for v in self.entries[index].call.inputs if v.live or masks)
         return [self.entries[index] for index in sorted(found)]
 
 

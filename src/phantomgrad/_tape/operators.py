@@ -23,6 +23,17 @@ RUNNING_STATISTICS = _names("""
 """)
 """They write `running_mean` and `running_var`, whether or not their schema says so."""
 
+COMPARING = _names("eq ne lt le gt ge")
+
+MASK_ALGEBRA = _names("_to_copy mul bitwise_and bitwise_or bitwise_not logical_and logical_not")
+"""What is commonly done to a comparison before it selects something."""
+
+IMPLICIT_SAMPLERS = _names("_standard_gamma _sample_dirichlet")
+"""The gradient of their draws holds for the distribution, and not for one random state."""
+
+SUMMING_BACKWARD = _names("embedding index index_select gather take")
+"""Their backward adds up the gradients of repeated indices, in the operand's own dtype."""
+
 RESHAPING = _names("view _unsafe_view")
 
 MOVING = (
@@ -50,7 +61,10 @@ EXACT = MOVING | _names("""
 """)
 """They cannot round a change away: a result stands still only where its derivative is 0."""
 
-TRUSTED = EXACT | _names("""
+TRUSTED = (
+    EXACT
+    | IMPLICIT_SAMPLERS
+    | _names("""
     _to_copy add sub rsub mul div reciprocal pow sqrt rsqrt exp exp2 expm1 log log2 log10 log1p
     sin cos tan asin acos atan atan2 sinh cosh tanh erf erfc sigmoid softplus log_sigmoid_forward
     gelu silu mish elu celu leaky_relu _prelu_kernel hardswish hardsigmoid glu lerp addcmul addcdiv
@@ -70,6 +84,7 @@ TRUSTED = EXACT | _names("""
     cudnn_batch_norm_backward convolution_backward _softmax_backward_data
     _log_softmax_backward_data tanh_backward sigmoid_backward gelu_backward leaky_relu_backward
 """)
+)
 """Their backward holds for all operands. Every other operator is checked by secants."""
 
 ATTENTION = _names("""

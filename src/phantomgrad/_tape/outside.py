@@ -107,10 +107,11 @@ class Outside:
         `ctc_loss` is right only for normalised scores, and `cholesky` for symmetric matrices.
         `beside` looks just beside the recorded point, where ties are broken.
         """
-        if not dispatch.is_builtin(claim.call.op):
-            # Running it again must reproduce the claim, or it says nothing of the real backward.
-            if differences(probe.gradient(), claim.gradients, claim.allowed, missing=True):
-                return False
+        # Running it again must reproduce the claim, or it says nothing of the real backward.
+        if not dispatch.is_builtin(claim.call.op) and differences(
+            probe.gradient(), claim.gradients, claim.allowed, missing=True
+        ):
+            return False
         live = [value for value in claim.call.inputs if value.live]
         centre, *others = (
             self._inputs(live, Nudge(size, seed))

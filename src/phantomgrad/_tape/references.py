@@ -14,7 +14,7 @@ from torch import Tensor
 from phantomgrad._report.model import Severity
 from phantomgrad._tape import operators, replay
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import single
+from phantomgrad._tape.numerics import finite, single
 from phantomgrad._torch import graph
 
 _LARGEST_SOUND_LOGSUMEXP = 2.0**12
@@ -67,13 +67,35 @@ def _attention(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
     inputs = [single(value.data).detach().requires_grad_() for value in values]
     with torch.enable_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         result = torch.nn.functional.scaled_dot_product_attention(
-            *inputs, single(mask.data), scale=named["scale"], enable_gqa=True
+            inputs[0],
+            inputs[1],
+            inputs[2],
+            single(mask.data),
+            scale=named["scale"],
+            enable_gqa=True,
         )
     grads = graph.vector_jacobian([result], inputs, [single(adjoint)])
     return [(v, grad) for v, grad in zip(values, grads, strict=True) if v.live and grad is not None]
 
 
+def pathwise(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
+    """A normal draw is `mean + std * noise`, though autograd gives it no gradient."""
+    mean, std = named["mean"], named["std"]
+    centre, spread = (x.data if isinstance(x, Value) else x for x in (mean, std))
+    slopes = ((mean, adjoint), (std, adjoint * finite((entry.results[0].data - centre) / spread)))
+    return [
+        (value, slope.sum_to_size(value.data.shape).to(value.data.dtype))
+        for value, slope in slopes
+        if isinstance(value, Value) and value.live
+    ]
+
+
 REFERENCES = {
+    "normal": Reference(
+        pathwise,
+        why="the draw moves with its mean and spread, and autograd gives them no gradient",
+        help="write mean + std * torch.randn_like(std), or use a distribution's rsample",
+    ),
     "embedding": Reference(
         _embedding,
         why="padding_idx zeroes the gradient of a row that the loss uses, or scale_grad_by_freq "

@@ -109,7 +109,8 @@ def replay(
 ) -> Iterator[tuple[Entry, list[Tensor], list[Tensor]]]:
     """Yield each entry with its inputs and results when live values start from `source`.
 
-    Indices, masks and random draws stay as recorded, so the function stays on one smooth piece.
+    Indices, random draws and masks (unless their entries are given) stay as recorded, so the
+    function stays on one smooth piece.
     Each tensor is freed after its last use.
     """
     last_use = {value: entry.index for entry in entries for value in entry.call.inputs}
@@ -123,7 +124,7 @@ def replay(
         results = _results(entry, inputs, wide)
         yield entry, inputs, results
         for value, result in zip(entry.results, results, strict=True):
-            if value.live and value in last_use:
+            if value in last_use and (value.live or not any(r.live for r in entry.results)):
                 current[value] = result
         for value in values:
             if last_use[value] == entry.index:
@@ -143,7 +144,7 @@ def _results(entry: Entry, inputs: list[Tensor], wide: bool) -> list[Tensor]:
 
 
 def _shaken(data: Tensor) -> Tensor:
-    """A stand-in for a result that cannot be computed, which must not pass for one that is still."""
+    """A stand-in for a result that cannot be computed, which must not seem to stand still."""
     if not is_continuous(data) or data.layout != torch.strided:
         return data
     return data + noise(data, 0) * (data.abs() + (rms(finite(data)) or 1.0)) / 16

@@ -55,7 +55,10 @@ class Probe:
     def gradient(self) -> dict[Value, Tensor]:
         """What the call's own backward says here."""
         inputs = [widen(tensor) for tensor in self._inputs(self.point)]
-        grads = replay.differentiate(self._call, inputs, self._adjoints, replay.run_wide)
+        try:
+            grads = replay.differentiate(self._call, inputs, self._adjoints, replay.run_wide)
+        except RuntimeError:  # it has none
+            return {}
         total: dict[Value, Tensor] = {}
         for value, grad in zip(self._call.inputs, grads, strict=True):
             if grad is not None:

@@ -12,13 +12,20 @@ from phantomgrad._torch import dispatch
 
 
 def nudged(
-    tape: Tape, values: Collection[Value], nudge: Nudge, moving: Mapping[int, int]
+    tape: Tape,
+    values: Collection[Value],
+    nudge: Nudge,
+    moving: Mapping[int, int],
+    *,
+    masks: bool = False,
 ) -> Iterator[tuple[Entry, list[Tensor], list[Tensor]]]:
-    """Replay as much as these values need, with the weights moved."""
-    return replay.replay(tape.upstream(values), lambda value: nudge.apply(value, moving))
+    """Replay as much as these values need, with the weights moved. `masks` compares afresh."""
+    return replay.replay(
+        tape.upstream(values, masks=masks), lambda value: nudge.apply(value, moving)
+    )
 
 
-def can_round(entry: Entry) -> bool:
+def _can_round(entry: Entry) -> bool:
     call = entry.call
     if call.name == "_to_copy":
         source, result = call.inputs[0].data, entry.results[0].data
@@ -32,6 +39,8 @@ def still(entry: Entry, inputs: list[Tensor], results: list[Tensor], slot: int) 
     """Which elements of a result kept their recorded value although an operand moved."""
     old, new = entry.results[slot].data, results[slot]
     if new is old or not entry.results[slot].live or old.layout != torch.strided:
+        return None
+    if not _can_round(entry):
         return None
     mask = new == old
     if not any_true(mask):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from phantomgrad._tape import operators, replay, synthetic
+from phantomgrad._tape import operators, references, replay, synthetic
 from phantomgrad._tape.model import Backward, Entry, Exchange, Seeds, Tap, Tape, Value
 from phantomgrad._tape.numerics import dense, digest, epsilon, norm, tolerance, widen
+from phantomgrad._torch import dispatch
 
 Adjoints = Sequence[Tensor | None]
 
@@ -52,7 +53,11 @@ def step_back(entry: Entry, adjoints: Adjoints) -> Seeds:
 
 
 def try_step_back(entry: Entry, adjoints: Adjoints) -> Seeds:
-    """`step_back`, with an operator that has no derivative taken for a constant."""
+    """`step_back` for the true gradient. An operator without a derivative is a constant."""
+    call = entry.call
+    if call.name == "normal" and adjoints[0] is not None:
+        named = dispatch.named_arguments(call.op, call.args, call.kwargs)
+        return references.pathwise(entry, named, adjoints[0])
     try:
         return step_back(entry, adjoints)
     except Exception:  # a custom backward may raise anything
@@ -79,8 +84,8 @@ def wide_back(entries: Sequence[Entry]) -> Callable[[Entry, Adjoints], Seeds]:
 
     def back(entry: Entry, adjoints: Adjoints) -> Seeds:
         call = entry.call
-        if call.name in operators.DETACHING:
-            return paired(call.inputs, adjoints)
+        if call.name in operators.DETACHING or call.name == "normal":
+            return try_step_back(entry, adjoints)
         try:
             tensors = [widen(tensor) for tensor in inputs[entry]]
             return paired(
@@ -215,6 +220,7 @@ class Sweep:
         adjoints = self._received(entry, expected, exchange.received)
         if entry.custom.start is None:
             return Visit(entry, adjoints, exchange.returned, exchange=exchange)
+        failures = len(self.failures)
         inside = Flow(self._tape, paired(entry.call.inputs, adjoints), entry.custom.start)
         for inner, seeds in inside:
             # A checkpoint runs its function again under autograd, where a detach does count.
@@ -224,6 +230,11 @@ class Sweep:
             grads = self._back(inner, seeds)
             yield Visit(inner, seeds, grads, inner=True, redone=entry.custom.is_checkpoint)
             inside.send(grads)
+        if len(self.failures) > failures and entry.custom.again is not None:
+            del self.failures[
+                failures:
+            ]  # it wraps something without a derivative: look from outside
+            return Visit(entry, adjoints, exchange.returned, exchange=exchange)
         return Visit(
             entry,
             adjoints,

@@ -62,7 +62,7 @@ class Mode(TorchDispatchMode):
 
 @contextlib.contextmanager
 def _lifted(above: Mode | None) -> Iterator[None]:
-    """Take the modes above one off the stack for a moment, without their own entry and exit code."""
+    """Take the modes above one off the stack for a moment, without telling them."""
     modes = []
     while (top := _python_dispatch._get_current_dispatch_mode()) not in (above, None):
         modes.append(top)

@@ -40,8 +40,14 @@ def leaf_of(node: Node | None) -> Tensor | None:
 
 
 def is_custom(node: Node) -> bool:
-    """Whether a node belongs to a custom function, in Python or C++."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name()
+    """Whether a node belongs to a custom function, in Python or C++, or to TorchScript."""
+    is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_python or "CppNode" in node.name() or "DifferentiableGraph" in node.name()
+
+
+def function_of(node: Node | None) -> type | None:
+    """The `torch.autograd.Function` that a node belongs to, if any."""
+    return getattr(node, "_forward_cls", None)
 
 
 def output_count(node: Node) -> int:
@@ -74,10 +80,6 @@ def saved_tensor_hook() -> object | None:
 
 def in_function_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
-
-
-def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
 
 
 def vector_jacobian(

@@ -1,0 +1,25 @@
+"""Measures that the benchmarks share."""
+
+import gc
+import time
+
+from torch.profiler import ProfilerActivity, profile
+
+
+def seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def peak_bytes(work):
+    """The most that the allocator held at once for `work`."""
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak

@@ -1,0 +1,97 @@
+"""Where in the source a value left the graph, and how."""
+
+import ast
+import dataclasses
+from dataclasses import dataclass
+
+from phantomgrad import _syntax
+from phantomgrad._frames import locate, user_sites
+from phantomgrad._report.model import Location
+from phantomgrad._tape import operators, synthetic
+from phantomgrad._tape.model import Entry, Tape
+
+_GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
+
+
+@dataclass(frozen=True)
+class Site:
+    location: Location
+    why: str
+    help: str
+
+
+class Sites:
+    """Names the line to change, for an entry that takes tracked values out of the graph."""
+
+    def __init__(self, tape: Tape) -> None:
+        self._functions = {
+            index: entry
+            for entry in tape.entries
+            if (custom := entry.custom) and custom.start is not None and not custom.is_checkpoint
+            for index in range(custom.start, entry.index)
+        }
+
+    def of(self, entry: Entry) -> Site:
+        call, here = entry.call, locate(entry.checkpoint or entry.trace)
+        if (function := self._functions.get(entry.index)) is not None:
+            return Site(
+                locate(function.trace),
+                "a value made inside this function's forward is used later, and has no history",
+                "save only inputs and outputs, so that the backward can itself be differentiated",
+            )
+        if call.op is synthetic.bypass:
+            return Site(
+                here,
+                "the tensor was changed without autograd, which differentiates what it held before",
+                "compute a new tensor instead of changing this one through .data or under no_grad",
+            )
+        if call.op in (synthetic.assemble, synthetic.unknown):
+            return Site(
+                here,
+                "the value leaves torch as plain numbers, which carry no history, and comes back",
+                "keep it a tensor: use torch's own functions, and torch.stack for torch.tensor",
+            )
+        if call.name in operators.DETACHING or call.op in synthetic.LOSSLESS or entry.checkpoint:
+            why = "the value is detached from the graph"
+            return Site(here, why, "drop the detach if this path should be trained")
+        return Site(
+            _switch_around(entry) or here,
+            f"`{call.name}` ran with autograd off, so its result has no history",
+            "compute it with autograd on (rsample for a sample, create_graph=True for a gradient), "
+            "or freeze the weights that it reads",
+        )
+
+
+def is_power_iteration(entry: Entry) -> bool:
+    """torch's spectral norm holds its singular vectors still, which is exact once they converge."""
+    return any(
+        module.startswith("torch.nn.utils") and "SpectralNorm" in code.co_qualname
+        for code, _, module in entry.trace
+    )
+
+
+def _switch_around(entry: Entry) -> Location | None:
+    """The `with` item or decorator that turned autograd off."""
+    sites = user_sites(entry.trace)
+    for depth, site in enumerate(sites):
+        if (switch := _grad_switch(_syntax.enclosing(site))) is not None:
+            frame, *callers = locate(sites[depth:]).frames
+            end = switch.end_col_offset if switch.end_lineno == switch.lineno else None
+            frame = dataclasses.replace(
+                frame, line=switch.lineno, column=switch.col_offset, end_column=end
+            )
+            return Location((frame, *callers))
+    return None
+
+
+def _grad_switch(path: tuple[ast.AST, ...]) -> ast.expr | None:
+    for node in reversed(path):
+        items = [item.context_expr for item in node.items] if isinstance(node, ast.With) else []
+        items += getattr(node, "decorator_list", [])
+        for item in items:
+            names = {getattr(part, "attr", getattr(part, "id", "")) for part in ast.walk(item)}
+            if names & _GRAD_SWITCHES:
+                return item
+        if isinstance(node, ast.FunctionDef):
+            break
+    return None
