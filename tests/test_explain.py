@@ -14,7 +14,7 @@ from phantomgrad import _explain
 from phantomgrad._catalog import RULES
 from phantomgrad._cli import main
 
-ONE_STEP = [rule for rule, kinds in RULES.items() if "audit" in kinds]
+ONE_STEP = [rule for rule in RULES if "def loss_fn" in _explain.text(rule)]
 LOOP = [rule for rule, kinds in RULES.items() if "run" in kinds and rule not in ONE_STEP]
 
 

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from phantomgrad._tape.numerics import dense
 from phantomgrad._torch import dispatch, dynamo, graph
 
-Edge = tuple[Node, int]
+Edge = tuple[Node | None, int]
 """A node, and which of its outputs."""
 Grads = Sequence[Tensor | None]
 
@@ -37,10 +37,10 @@ class Enclosure:
         stops = set(inputs)
         pending = [edge for edge in self._outputs if edge]
         while pending:
-            edge = pending.pop()
-            if edge not in stops and edge[0] not in self.nodes:
-                self.nodes[edge[0]] = None
-                pending += [(node, slot) for node, slot in edge[0].next_functions if node]
+            node, slot = pending.pop()
+            if node is not None and (node, slot) not in stops and node not in self.nodes:
+                self.nodes[node] = None
+                pending += node.next_functions
 
     @property
     def is_closed(self) -> bool:

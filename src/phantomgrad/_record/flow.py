@@ -118,18 +118,17 @@ def _transfers(node: ast.AST) -> Iterator[tuple[str, ast.AST]]:
         case ast.Assign(targets=[ast.Tuple(elts=left)], value=ast.Tuple(elts=right)):
             pairs: list[tuple[ast.AST, ast.AST]] = list(zip(left, right, strict=False))
         case ast.Assign(targets=targets, value=value):
-            pairs = [(target, value) for target in targets]
+            pairs = [(name, value) for name in targets]
         case ast.AugAssign() | ast.AnnAssign(value=ast.expr()) | ast.NamedExpr():
             pairs = [(node.target, node.value or node)]
         case ast.For() | ast.comprehension():
             pairs = [(node.target, node.iter)]
-        case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _MUTATORS:
-            pairs = [(target, argument) for argument in node.args]
+        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in _MUTATORS:
+            pairs = [(owner, argument) for argument in node.args]
         case _:
             pairs = []
     for target, source in pairs:
-        parts = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
-        for part in parts:
+        for part in getattr(target, "elts", [target]):
             while isinstance(part, ast.Subscript | ast.Starred):
                 part = part.value
             if name := _name(part):

@@ -149,7 +149,7 @@ def _residual(step: Step, done: Sweep) -> Effect:
 
 
 def _equal(mine: Tensor | None, real: Tensor) -> bool:
-    return mine is not None and torch.equal(dense(mine), dense(real))
+    return mine is real or (mine is not None and torch.equal(dense(mine), dense(real)))
 
 
 class _Suspect(NamedTuple):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from phantomgrad._tape import operators, references, replay, synthetic
@@ -139,6 +140,7 @@ class Sweep:
 
     def __init__(self, tape: Tape, backward: Backward) -> None:
         self._tape, self._exchanges = tape, backward.exchanges
+        self._real = backward.gradients
         self._regions, self._digests = backward.regions, backward.digests
         self._taps: dict[Value, list[Tap]] = defaultdict(list)
         for tap in backward.taps:
@@ -179,8 +181,16 @@ class Sweep:
                 visit = Visit(entry, adjoints, followed, breaks=broken)
             yield visit
             flow.send(visit.grads)
+            self._share_memory(flow, visit.grads)
         values = list(flow.waiting)
         self.gradients = dict(paired(values, [self._tapped(v, flow.waiting[v]) for v in values]))
+
+    def _share_memory(self, flow: Flow, grads: Seeds) -> None:
+        """Where a leaf's gradient equals the real one, hold that one and not a second copy."""
+        for value, _ in grads:
+            real = self._real.get(id(value.leaf))
+            if real is not None and torch.equal(dense(flow.waiting[value]), dense(real)):
+                flow.waiting[value] = real
 
     def _compare(self, seeds: Seeds) -> None:
         for value, mine in seeds:

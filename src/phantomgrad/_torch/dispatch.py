@@ -25,7 +25,7 @@ class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, handler: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._handler = handler
 
     def __torch_dispatch__(
@@ -45,7 +45,7 @@ class Mode(TorchDispatchMode):
     def install(self) -> None:
         """Go below every other mode, since those leave the stack by taking whatever is on top."""
         with _lifted(above=None):
-            self.__enter__()
+            TorchDispatchMode.__enter__(self)
 
     def drop(self) -> None:
         """Leave the stack for the rest of a backward node, after which autograd puts it back."""
@@ -57,7 +57,7 @@ class Mode(TorchDispatchMode):
     def remove(self) -> None:
         if self.active:
             with _lifted(above=self):
-                self.__exit__(None, None, None)
+                TorchDispatchMode.__exit__(self, None, None, None)
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def _lifted(above: Mode | None) -> Iterator[None]:
 
 class _Answer(TorchDispatchMode):
     def __init__(self, op: Op, result: object) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._op, self._result = op, result
 
     @classmethod
