@@ -1,4 +1,5 @@
 import gc
+import socket
 
 import pytest
 
@@ -14,6 +15,4 @@ def _quick_and_strict(monkeypatch):
 
 
 def _loopback():
-    import socket
-
     return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -110,7 +110,7 @@ def _finish(
         unchecked.append(Unchecked(reason=_CUT_SHORT))
     report = output.settings.apply(replace(report, subject=script, unchecked=tuple(unchecked)))
     shown = [f for f in report.findings if f.is_alarm and not meeting.claim(merge.identity(f))]
-    return output.show(report, sys.stderr)
+    return output.show(report, sys.stderr, shown)
 
 
 def _exit(status: int) -> None:

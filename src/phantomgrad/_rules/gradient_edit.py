@@ -94,6 +94,8 @@ class Losses:
     passes: int
     weight: float | None
     """The sum of their constant factors. None if they are sums, which any count may divide."""
+    scale: float = 1.0
+    """The factor of a GradScaler that leaves it to the user's code to take it off."""
 
 
 def judge(edits: Sequence[Edit], losses: Losses) -> Iterator[Finding]:
@@ -127,7 +129,7 @@ def _kind(edit: Edit, losses: Losses) -> _Kind:
         return "decay" if all((change.decay or 0) > 0 for change in changes) else "other"
     first = changes[0]
     together = math.isclose(min(factors), max(factors), rel_tol=first.tolerance + 1e-5)
-    if together and _is_average(factors[0], edit, losses, first.tolerance):
+    if together and _is_average(factors[0], losses, first.tolerance):
         return "average"
     history = [*edit.earlier, first]
     if len(history) < STEPS_TO_CONFIRM:
@@ -139,13 +141,13 @@ def _kind(edit: Edit, losses: Losses) -> _Kind:
     return "clip" if max(factors) <= 1 else "other"
 
 
-def _is_average(factor: float, edit: Edit, losses: Losses, tolerance: float) -> bool:
+def _is_average(factor: float, losses: Losses, tolerance: float) -> bool:
     """Whether the factor undoes a loss scale, or turns a sum of losses into their mean."""
     slack = tolerance + 1e-6
     if losses.weight is None:
         return factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=slack)
-    scale = edit.scale or 1.0
-    wholes = (losses.weight, losses.weight / losses.passes, losses.weight / scale, scale)
+    counts = (losses.weight, losses.weight / losses.passes, 1.0)
+    wholes = [whole * scale for whole in counts for scale in (1.0, losses.scale)]
     return any(math.isclose(factor * whole, 1, rel_tol=slack) for whole in wholes)
 
 
@@ -158,7 +160,8 @@ def _factor(edit: Edit) -> float:
 
 
 def _clipping(edit: Edit, scale: float | None) -> Finding:
-    limits = [change.limit for change in edit.changes.values() if change.limit]
+    limits = [change.limit or 0.0 for change in edit.changes.values()]
+    limits = limits if all(limits) else []
     limit = max(limits) if limits else total(change.after for change in edit.changes.values())
     if scale and scale > 1 and not _allows_for(limit, scale):
         return _finding(

@@ -111,15 +111,17 @@ def _without_our_frames(
 def _stripped(traceback: TracebackType | None) -> TracebackType | None:
     """Without the watcher's frames, and without those that torch runs only to call into it."""
     kept: list[TracebackType] = []
+    is_redispatch = False
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        path = Path(code.co_filename)
-        if code.co_name == "__torch_dispatch__" and path.is_relative_to(_PACKAGE):
+        path, module = Path(code.co_filename), traceback.tb_frame.f_globals.get("__name__")
+        is_ours = path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "lab")
+        if code.co_name == "__torch_dispatch__" and is_ours:
             while kept and kept[-1].tb_frame.f_globals.get("__name__") in _DISPATCHERS:
                 kept.pop()
-        elif not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "lab"):
-            if traceback.tb_frame.f_globals.get("__name__") != "torch._ops":
-                kept.append(traceback)
+        elif not is_ours and not (is_redispatch and module == "torch._ops"):
+            kept.append(traceback)
+        is_redispatch = is_ours
         traceback = traceback.tb_next
     result = None
     for entry in reversed(kept):

@@ -15,11 +15,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms
 from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
 
@@ -38,14 +40,27 @@ class BackwardCall:
     run: Callable[[], Any]
 
 
+@dataclass(frozen=True)
+class TransformCall:
+    """One call of a function that `torch.func.grad` or `grad_and_value` has made."""
+
+    run: Callable[[], Any]
+    run_plainly: Callable[[], Any] | None
+    """The same result from `autograd.grad`, where no outer graph needs the transform."""
+
+
 class Listener(Protocol):
     """What a loop's events are sent to. A `frame` is the one that caused the event."""
+
+    hears: int | None
+    """The thread whose touches count. None while torch or the listener itself is at work."""
 
     def backward(self, call: BackwardCall, frame: FrameType) -> Any: ...
     def step_begins(self, optimizer: Optimizer, closure: Any, frame: FrameType) -> Any: ...
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
     def gradient_touched(self, parameter: Tensor, frame: FrameType, writes: bool) -> None: ...
     def weight_touched(self, parameter: Tensor, frame: FrameType, writes: bool) -> None: ...
+    def transforming(self, call: TransformCall, frame: FrameType) -> Any: ...
     def loss_scaled(self, scaled: Any, scale: Tensor) -> None: ...
     def unscaling(
         self, optimizer: Optimizer, scale: Tensor | None, frame: FrameType
@@ -96,6 +111,7 @@ def current() -> Listener | None:
 def _install() -> None:
     _replace(torch.autograd, "_engine_run_backward", _backward)
     expose_optimizer_hooks()
+    _replace(eager_transforms, "grad_and_value_impl", _transform)
     _installed.callback(register_optimizer_step_pre_hook(_enlist).remove)
     _replace(Parameter, "grad", lambda real: _attribute(real, "gradient_touched"))
     _replace(Parameter, "data", lambda real: _attribute(real, "weight_touched"))
@@ -143,6 +159,42 @@ def _backward(real: Any) -> Any:
     return backward
 
 
+def _transform(real: Any) -> Any:
+    @functools.wraps(real)
+    @uncompiled
+    def grad_and_value_impl(*given: Any) -> Any:
+        if torch.compiler.is_compiling() or not _listeners or in_transform():
+            return real(*given)
+        tensors = [leaf for leaf in tree_leaves(given[3:]) if isinstance(leaf, Tensor)]
+        is_plain = isinstance(given[1], int) and not any(t.requires_grad for t in tensors)
+        plainly = functools.partial(_differentiate, real, *given) if is_plain else None
+        call = TransformCall(functools.partial(real, *given), plainly)
+        return _listeners[-1].transforming(call, sys._getframe(1))
+
+    return grad_and_value_impl
+
+
+def _differentiate(
+    real: Any, function: Any, place: int, has_aux: bool, args: Any, kwargs: Any
+) -> Any:
+    """What `grad_and_value` computes, from one call of the function, on a tape that can be seen."""
+    leaves, layout = tree_flatten(args[place]) if -len(args) <= place < len(args) else ([], None)
+    if layout is None or not all(type(t) is Tensor and t.is_floating_point() for t in leaves):
+        return real(function, place, has_aux, args, kwargs)
+    with unseen():
+        leaves = [leaf.clone().requires_grad_() for leaf in leaves]
+    arguments = list(args)
+    arguments[place] = layout.unflatten(leaves)
+    with torch.enable_grad():
+        result = function(*arguments, **kwargs)
+        value = result[0] if has_aux else result
+        if not (isinstance(value, Tensor) and value.requires_grad and not value.dim()):
+            return real(lambda *_, **__: result, place, has_aux, args, kwargs)
+        gradients = torch.autograd.grad(value, leaves, materialize_grads=True)
+    with unseen():
+        return layout.unflatten(gradients), tree_map_only(Tensor, Tensor.detach, result)
+
+
 @uncompiled
 def _enlist(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     """Hook an optimizer closest to its step, so that the user's hooks count as outside it."""
@@ -178,13 +230,13 @@ def _step_ends(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
 def _attribute(real: Any, event: str) -> property:
     @uncompiled
     def get(self: Tensor) -> Any:
-        if _listeners:
+        if _listeners and _listeners[-1].hears:
             getattr(_listeners[-1], event)(self, sys._getframe(1), False)
         return real.__get__(self)
 
     @uncompiled
     def put(self: Tensor, value: Any) -> None:
-        if _listeners:
+        if _listeners and _listeners[-1].hears:
             getattr(_listeners[-1], event)(self, sys._getframe(1), True)
         real.__set__(self, value)
 
@@ -195,7 +247,7 @@ def _method(real: Any, *, writes: bool) -> Any:
     @functools.wraps(real)
     @uncompiled
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and _listeners:
+        if not torch.compiler.is_compiling() and _listeners and _listeners[-1].hears:
             _listeners[-1].weight_touched(self, sys._getframe(1), writes)
         return real(self, *args, **kwargs)
 
@@ -264,6 +316,23 @@ def _swap(real: Any) -> Any:
     return swap_tensors
 
 
+@contextlib.contextmanager
+def freeing_asked(may_free: Callable[[torch.UntypedStorage, FrameType], bool]) -> Iterator[None]:
+    """Ask before a storage is emptied under its tensors."""
+
+    def resize_(self: torch.UntypedStorage, size: int) -> Any:
+        if size == 0 and self.nbytes() and not may_free(self, sys._getframe(1)):
+            return self
+        return torch._C.StorageBase.resize_(self, size)  # type: ignore[attr-defined]
+
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        if vars(torch.UntypedStorage).get("resize_") is resize_:
+            del torch.UntypedStorage.resize_
+
+
 def autocast_depth() -> int:
     """How many autocast regions are open. Casts of weights are cached until there is none."""
     depth: int = torch.autocast_increment_nesting()
@@ -273,6 +342,10 @@ def autocast_depth() -> int:
 
 gradient_of: Callable[[Tensor], Tensor | None] = _BASE.grad.__get__
 """`tensor.grad`, with no event."""
+
+
+address_of: Callable[[Tensor], int] = _BASE.data_ptr
+"""`tensor.data_ptr()`, with no event. It is 0 once the storage has been freed."""
 
 
 def version_of(tensor: Tensor) -> int:

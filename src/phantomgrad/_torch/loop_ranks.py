@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -60,3 +61,9 @@ def gathered(module: Module) -> Iterator[tuple[Tensor, Tensor]]:
         for parameter in group.fsdp_params:
             if (whole := getattr(parameter, "_unsharded_param", None)) is not None:
                 yield whole, parameter.sharded_param
+
+
+def is_fully_shard(frame: FrameType) -> bool:
+    """Whether a frame is FSDP2's own."""
+    module: str = frame.f_globals.get("__name__", "")
+    return module.startswith("torch.distributed.fsdp._fully_shard")

@@ -45,7 +45,8 @@ class Audits:
         self._limits = Limits()
         if schedule.every is not None:
             self._limits = Limits(idle_operations=float("inf"), restarts=True)
-        self._is_wanted = True
+        self.is_wanted = True
+        """Whether this step is to be audited."""
         self._in_this_step: set[tuple[int, Trace]] = set()
         self._audits_since_step = 0
         self._cost = 0.0
@@ -53,11 +54,6 @@ class Audits:
         self.shapes, self.gates = Shapes(context), Gates()
         self.steps: list[int] = []
         """The steps that have been audited."""
-
-    @property
-    def is_wanted(self) -> bool:
-        """Whether this step is to be audited."""
-        return self._is_wanted
 
     @property
     def is_recording(self) -> bool:
@@ -80,7 +76,7 @@ class Audits:
     def wake(self, *, afresh: bool = False) -> None:
         """Training is about to begin or to go on: record it, if recording had been given up."""
         recording = self._recording
-        if not self._is_wanted or self._in_this_step:
+        if not self.is_wanted or self._in_this_step:
             return
         if recording is None or recording.is_over or (afresh and not recording.has_graph):
             self.start()
@@ -99,8 +95,12 @@ class Audits:
         if self._recording is not None:
             self._recording.resume()
 
+    def abandon(self) -> None:
+        """Drop the tape, and with it every reference to the user's tensors, until `wake`."""
+        self._stop()
+
     def close(self) -> None:
-        self._is_wanted = False
+        self.is_wanted = False
         self._stop()
 
     def covers(self, call: BackwardCall, done: Pass) -> bool:
@@ -177,7 +177,7 @@ class Audits:
     def end_step(self) -> None:
         """Close this step's recording, and decide whether the next step gets one."""
         context, was_audited = self._context, bool(self._in_this_step)
-        was_lost = self._is_wanted and not was_audited
+        was_lost = self.is_wanted and not was_audited
         if was_lost and self._recording is not None and self._recording.is_over:
             limits = self._limits
             self._limits = Limits(
@@ -193,10 +193,10 @@ class Audits:
         self.shapes.end_step(was_audited=was_audited)
         step = context.ledger.step + 1
         need = self._need(step)
-        self._is_wanted = self._schedule.audits(step, need)
+        self.is_wanted = self._schedule.audits(step, need)
         if self.shapes.forbids() and not self._schedule.demands(step):
-            self._is_wanted = False
-        if self._is_wanted:
+            self.is_wanted = False
+        if self.is_wanted:
             for wish in context.wishes:
                 self._granted[wish] += 1
             context.wishes.clear()
@@ -221,6 +221,8 @@ class Audits:
         recording, self._recording = self._recording, None
         if recording is not None:
             recording.stop()
+            if recording.failure:
+                self._context.ledger.skip(recording.failure)
             self._cost += recording.operations * _SECONDS_PER_OPERATION
 
 

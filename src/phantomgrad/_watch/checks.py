@@ -26,7 +26,7 @@ _T = TypeVar("_T")
 
 
 class Checks:
-    """A fault in one check becomes an unchecked entry, and costs neither the others nor the step."""
+    """A fault in one check becomes an unchecked entry, and the rest goes on."""
 
     def __init__(self, context: Context, movers: list[Mover]) -> None:
         self._context = context
@@ -47,14 +47,18 @@ class Checks:
         try:
             return check(*arguments)
         except Exception as error:
-            if os.environ.get("PHANTOMGRAD_DEBUG"):
-                raise
-            name = getattr(check, "__qualname__", "a check")
-            self._context.ledger.skip(
-                f"a check was skipped, because the auditor's {name} raised "
-                f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-            )
+            self.failed(check, error)
             return None
+
+    def failed(self, check: Callable[..., object], error: Exception) -> None:
+        """Own up to a fault in a check."""
+        if os.environ.get("PHANTOMGRAD_DEBUG"):
+            raise error
+        name, text = getattr(check, "__qualname__", "code"), str(error).partition("\n")[0]
+        self._context.ledger.skip(
+            f"a check was skipped, because the auditor's {name} raised "
+            f"{type(error).__name__}: {text[:200]}"
+        )
 
     def before_backward(
         self,
@@ -83,16 +87,18 @@ class Checks:
             self.safely(self.idle.after_backward, done)
         if done.audit is not None:
             self.safely(self.verdicts.audited, done, done.audit)
-            self.safely(self.idle.audited, done)
 
     def gradients_ready(self, step: Step) -> None:
         """An optimizer is about to apply its gradients."""
         safely = self.safely
         applied = safely(self.gradients.before_step, step) or []
         self.judge_audits(applied, set(step.groups))
+        for done in applied[-1:]:
+            safely(self.idle.applied, done)
         safely(self.copies.before_step, step, applied)
         safely(self._accumulation.before_step, applied)
-        safely(self._rows.before_step, step)
+        if self._context.scrutiny.is_close:
+            safely(self._rows.before_step, step)
         safely(self._progress.before_step, step)
         safely(self.replicas.before_step, step, applied)
 
@@ -122,7 +128,8 @@ class Checks:
         """An optimizer has moved its weights."""
         safely = self.safely
         safely(self._progress.after_step, step)
-        safely(self._rows.after_step, step)
+        if self._context.scrutiny.is_close:
+            safely(self._rows.after_step, step)
         safely(self.idle.after_step, step)
         safely(self.copies.after_step, step.groups)
         safely(self.gradients.spend, step.groups)

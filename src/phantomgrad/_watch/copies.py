@@ -26,19 +26,21 @@ class Copies:
         self._updates: weakref.WeakKeyDictionary[Weight, tuple[int, int]]
         self._updates = weakref.WeakKeyDictionary()
         """For each weight, the next node's number at its last update and at the one before."""
-        self._sightings = 0
+        self._sightings = self._latest = 0
         self._found: dict[Pass, dict[bool, list[Weight]]] = {}
         self.autocast: Trace = ()
         """Where the outermost autocast region was last opened."""
 
     def after_step(self, moved: Iterable[Weight]) -> None:
         """Note that every node so far is older than these weights."""
-        now = next_number()
+        now = self._latest = next_number()
         for weight in moved:
             self._updates[weight] = (now, self._updates.get(weight, (0, 0))[0])
 
     def before_backward(self, coming: Pass, graph: Graph) -> None:
         """Look for old nodes among those that read a weight."""
+        if min(coming.first_uses.values(), default=self._latest) >= self._latest:
+            return
         old = {w for w, first in coming.first_uses.items() if first < self._updates.get(w, (0,))[0]}
         if not old:
             return

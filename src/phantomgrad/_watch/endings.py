@@ -1,5 +1,6 @@
 """The two ways in which a watch ends the training that it watches."""
 
+import itertools
 from collections.abc import Sequence
 
 from phantomgrad._report.model import Finding
@@ -36,5 +37,5 @@ class TrainingStopped(RuntimeError):
 def _gaps(audited: Sequence[int], end: int) -> list[str]:
     """The steps before `end` that are not in `audited`, as ranges."""
     marks = [-1, *(step for step in audited if step < end), end]
-    spans = [(a + 1, b - 1) for a, b in zip(marks, marks[1:], strict=False) if b - a > 1]
+    spans = [(a + 1, b - 1) for a, b in itertools.pairwise(marks) if b - a > 1]
     return [f"{first}" if first == last else f"{first} to {last}" for first, last in spans]

@@ -41,7 +41,7 @@ class GradientEdits:
     def judge(
         self,
         made: Mapping[Weight, Sequence[Made]],
-        applied: Sequence[Pass],
+        losses: gradient_edit.Losses,
         step: Step,
         *,
         is_gathered: bool,
@@ -58,7 +58,7 @@ class GradientEdits:
             for parts in by_line.values()
             if not trails.is_optimizers(next(iter(parts.values())).touch.trace)
         ]
-        for finding in gradient_edit.judge(edits_by_line, _losses(applied)):
+        for finding in gradient_edit.judge(edits_by_line, losses):
             context.edited["gradients"] = finding.location
             if finding.severity == "warning" and is_gathered:
                 context.ledger.skip(_GATHERED, finding.location)
@@ -85,8 +85,13 @@ class GradientEdits:
         )
 
 
-def _losses(applied: Sequence[Pass]) -> gradient_edit.Losses:
-    mains = [done.main for done in applied]
-    means = [main.coefficient for main in mains if main is not None and main.count is not None]
-    weight = sum(means) if means and len(means) == len(mains) else None
-    return gradient_edit.Losses(len(applied), weight)
+def losses_of(applied: Sequence[Pass], *, is_unscaled: bool) -> gradient_edit.Losses:
+    """The losses of a step. `is_unscaled` says that a GradScaler has taken its factor off."""
+    means = [
+        main.coefficient / values.scalar(done.scale)
+        for done in applied
+        if (main := done.main) is not None and main.count is not None
+    ]
+    weight = sum(means) if means and len(means) == len(applied) else None
+    scale = 1.0 if is_unscaled or not applied else values.scalar(applied[-1].scale)
+    return gradient_edit.Losses(len(applied), weight, scale)

@@ -15,7 +15,7 @@ from phantomgrad._torch.loop_hooks import gradient_of, version_of
 from phantomgrad._watch import trails, values
 from phantomgrad._watch.context import Context, Step
 from phantomgrad._watch.discards import Discards
-from phantomgrad._watch.gradient_edits import GradientEdits, Made
+from phantomgrad._watch.gradient_edits import GradientEdits, Made, losses_of
 from phantomgrad._watch.passes import Pass
 from phantomgrad._watch.trails import Line, Trail
 from phantomgrad._watch.weights import Weight, alive
@@ -62,11 +62,11 @@ class Gradients:
         self.passes: list[Pass] = []
         """The passes of this step, and earlier ones that no step has applied yet."""
 
-    def touched(self, weight: Weight, tensor: Tensor, frame: FrameType) -> None:
+    def touched(self, weight: Weight, tensor: Tensor, frame: FrameType, _writes: bool) -> None:
         """The code at `frame` is about to read or write a weight's gradient."""
         if (held := self._held.get(weight)) is not None:
-            read = (lambda: None) if held.is_spent else (lambda: gradient_of(tensor))
-            self._context.scrutiny.touch(held.trail, frame, read)
+            gradient = None if held.is_spent else gradient_of(tensor)
+            self._context.scrutiny.touch(held.trail, frame, gradient)
 
     def unspent(self) -> Iterator[Weight]:
         """The weights whose gradient no step has applied."""
@@ -113,9 +113,11 @@ class Gradients:
         self._settle(weights := list(weights), None)
         scaled = [w for w in weights if (held := self._held.get(w)) and not held.is_unscaled]
         scaled = [weight for weight in scaled if not self._held[weight].is_spent]
-        put_on = [held.scale for held in self.holding(scaled)]
-        if put_on and (self._context.scrutiny.is_close or any(s is None for s in put_on)):
-            self._mis_scaled(locate(trace), scaled, put_on, scale)
+        passes = self.holding(scaled)
+        unscaled = next((done.trace for done in passes if done.scale is None), None)
+        if passes and (self._context.scrutiny.is_close or unscaled):
+            put_on = [done.scale for done in passes]
+            self._mis_scaled(locate(unscaled or trace), scaled, put_on, scale)
         for weight in scaled:
             self._held[weight].is_unscaled = True
 
@@ -141,7 +143,9 @@ class Gradients:
         applied = self.holding(fresh)
         edits = {weight: state.edits for weight, state in fresh.items() if state.edits}
         if edits:
-            self._edits.judge(edits, applied, step, is_gathered=self._discards.were_read)
+            is_unscaled = any(state.is_unscaled for state in fresh.values())
+            losses = losses_of(applied, is_unscaled=is_unscaled)
+            self._edits.judge(edits, losses, step, is_gathered=self._discards.were_read)
         still_scaled = [w for w, state in fresh.items() if not (state.is_unscaled or state.edits)]
         scales = [done.scale for done in applied]
         if still_scaled and self._context.scrutiny.is_close and any(s is not None for s in scales):
@@ -216,6 +220,9 @@ class Gradients:
     def _follow(self, weight: Weight, held: _Held, tensor: Tensor, coming: Pass | None) -> None:
         """Turn the trail of an unspent gradient into edits, or into its being cleared."""
         gradient, trail = gradient_of(tensor), held.trail
+        if coming is None and not (trail and trail[-1].is_examined):
+            held.last.is_read, held.trail = True, []
+            return
         touches = [touch for touch in trail if touch.line is not None]
         clearer = next((t for t in touches if not t.is_examined and t.line in self._clearing), None)
         for touch, after in trails.stages(trail, gradient):

@@ -63,7 +63,7 @@ class Idle:
             if wait is None:
                 wait = self._waits[weight] = _Wait(replace(done, first_uses={}, audit=None), None)
             # Accumulation is one step, unless there is nothing to end it.
-            if wait.latest != done.step or not any(mover.steps for mover in self._movers):
+            if wait.latest != done.step or not any(m.steps or m.evaluations for m in self._movers):
                 wait.count, wait.latest = wait.count + 1, done.step
                 if wait.count == 2:
                     wait.before = values.take(tensor)
@@ -91,14 +91,16 @@ class Idle:
         if freed:
             self._report()
 
-    def audited(self, done: Pass) -> None:
+    def applied(self, done: Pass) -> None:
         """Count the new parameters that each line uses, which finds those made at every step."""
+        if done.audit is None:
+            return
         fresh: dict[Trace, list[Weight]] = defaultdict(list)
         for weight in done.first_uses:
             wait, origin = self._waits.get(weight), self._context.origins.get(weight)
-            if wait and wait.count == 1 and origin and weight.is_parameter:
-                if not weight.in_optimizer and not done.is_read:
-                    fresh[origin].append(weight)
+            is_loose = weight.is_parameter and not weight.in_optimizer
+            if is_loose and wait and wait.count == 1 and origin and self._movers:
+                fresh[origin].append(weight)
         for origin, weights in fresh.items():
             self._generations[origin] += 1
             if (steps := self._generations[origin]) >= _FEWEST_STEPS:

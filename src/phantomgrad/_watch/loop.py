@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -22,7 +23,7 @@ from phantomgrad._report.model import Finding, Report, Timeline, Unchecked
 from phantomgrad._settings import Settings
 from phantomgrad._torch import loop_hooks, loop_ranks
 from phantomgrad._torch.dynamo import uncompiled
-from phantomgrad._torch.loop_hooks import BackwardCall
+from phantomgrad._torch.loop_hooks import BackwardCall, TransformCall
 from phantomgrad._torch.loop_nodes import number_of
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch import names
@@ -65,8 +66,7 @@ class Loop:
         self._audits = Audits(context, self._schedule, self.weight_touched, self.gradient_touched)
         self._safely, self._find = self._checks.safely, context.weights.find
         self._thread: threading.Thread | None = None
-        self._hears: int | None = threading.get_ident()
-        """The thread whose touches count. None while torch or the watcher is at work."""
+        self.hears: int | None = get_ident()
         self._pass: Pass | None = None
         self._step: tuple[Step, FrameType] | None = None
         self._is_ready = self._is_unscaling = False
@@ -129,9 +129,7 @@ class Loop:
             begun = self._safely(self._begin_pass, call, trace, frame)
         if begun is None:
             return call.run()
-        if self._options.steps is not None and self.context.ledger.step >= self._options.steps:
-            self._rounds.is_open = False
-            raise StepsDone(0)
+        self._end_if_done()
         with self._deaf():
             result = self._run_pass(call, *begun)
         if self._is_by_hand():
@@ -142,6 +140,23 @@ class Loop:
                 self._end_step()
         return result
 
+    def transforming(self, call: TransformCall, frame: FrameType) -> Any:
+        self._end_if_done()
+        if self._is_by_hand() and call.run_plainly is not None and self._audits.is_recording:
+            return call.run_plainly()
+        result = call.run()
+        if self._is_by_hand() and self._owns(frame):
+            with self._deaf():
+                self._end_step()
+        return result
+
+    def _transformed(self, frame: FrameType) -> None:
+        """A transform's own backward pass, whose tensors cannot be recorded."""
+        ledger = self.context.ledger
+        if not self._audits.steps or not self._is_by_hand():
+            ledger.skip(_TRANSFORM, locate(capture(frame)))
+        self._rounds.is_open = True
+
     def _begin_pass(
         self, call: BackwardCall, trace: Trace, frame: FrameType
     ) -> tuple[Pass, Graph] | None:
@@ -150,10 +165,7 @@ class Loop:
         if not self._owns(frame):
             return None
         if loop_hooks.in_transform():
-            context.ledger.skip(_TRANSFORM, locate(trace))
-            self._rounds.is_open = True
-            if not self._rounds.any_alive():
-                self._end_step()
+            self._transformed(frame)
             return None
         if not all(isinstance(root, Tensor) for root in call.roots):
             context.ledger.skip("a backward pass that starts from an edge", locate(trace))
@@ -167,9 +179,9 @@ class Loop:
         graph = graphs.walk(call.roots, weights)
         if self._safely(self._meet, graph):
             graph = graphs.walk(call.roots, weights)
-        if not call.accumulates and not any(weight.is_trainable for weight in asked):
-            if self._rounds.any_alive() or any(weight.is_trainable for weight in graph.leaves):
-                return None
+        has_model = self._rounds.any_alive() or any(w.is_trainable for w in graph.leaves)
+        if has_model and not call.accumulates and not any(w.is_trainable for w in asked):
+            return None
         uses = graph.first_uses()
         if call.inputs:
             uses = {weight: uses[weight] for weight in asked if weight in uses}
@@ -244,8 +256,7 @@ class Loop:
             return None
         if not self._owns(frame):
             return None
-        if self._options.steps is not None and self.context.ledger.step >= self._options.steps:
-            raise StepsDone(0)
+        self._end_if_done()
         with self._deaf():
             step = self._safely(self._begin_step, optimizer, frame)
             if step is None:
@@ -253,7 +264,7 @@ class Loop:
             self._is_ready = False
             if closure is None:
                 self._gradients_ready(step)
-        self._step, self._hears = (step, frame), None
+        self._step, self.hears = (step, frame), None
         return None if closure is None else functools.partial(self._evaluate, step, closure)
 
     def _begin_step(self, optimizer: Optimizer, frame: FrameType) -> Step:
@@ -274,11 +285,11 @@ class Loop:
         self._safely(checks.weights.rebase, step)
         if not step.by_torch:
             self._safely(checks.gradients.hand_over, step.groups)
-        self._hears = threading.get_ident()
+        self.hears = get_ident()
         try:
             loss = closure(*args, **kwargs)
         finally:
-            self._hears = None
+            self.hears = None
         with self._deaf():
             self._safely(checks.weights.before_step, step)
             self._gradients_ready(step)
@@ -305,7 +316,7 @@ class Loop:
         if self._step is None or self._step[1] is not frame:
             return
         step, self._step = self._step[0], None
-        self._hears = threading.get_ident()
+        self.hears = get_ident()
         with self._deaf():
             self._checks.after_step(step)
             self._audits.stepped()
@@ -345,7 +356,7 @@ class Loop:
         while frame is not None and frame is not self._step[1]:
             frame = frame.f_back
         if frame is None and threading.current_thread() is self._thread:
-            self._step, self._hears = None, threading.get_ident()
+            self._step, self.hears = None, get_ident()
         return frame is not None
 
     # The GradScaler
@@ -395,27 +406,31 @@ class Loop:
     # Small events
 
     def gradient_touched(self, parameter: Tensor, frame: FrameType, writes: bool) -> None:
-        if self._hears != threading.get_ident():
-            return
-        if (weight := self._find(id(parameter))) is not None:
-            self._touch(self._checks.gradients.touched, weight, parameter, frame)
-        if self._audits.is_wanted and frame.f_code.co_name == "zero_grad":
-            self.training_begins()
+        if self.hears == get_ident():
+            if weight := self._find(id(parameter)):
+                self._touch(self._checks.gradients.touched, weight, parameter, frame, writes)
+            if self._audits.is_wanted and frame.f_code.co_name == "zero_grad":
+                self.training_begins()
 
     def weight_touched(self, parameter: Tensor, frame: FrameType, writes: bool) -> None:
-        if self._hears == threading.get_ident() and (weight := self._find(id(parameter))):
+        if self.hears == get_ident() and (weight := self._find(id(parameter))):
             self._touch(self._checks.weights.touched, weight, parameter, frame, writes)
 
     def _touch(self, handler: Callable[..., None], *arguments: Any) -> None:
-        if not self.context.scrutiny.is_close:
-            self._safely(handler, *arguments)
-            return
-        with self._deaf():
-            self._safely(handler, *arguments)
+        # This runs a few times for each parameter in each step, so it spares itself `_deaf`.
+        hears, self.hears = self.hears, None
+        began = self.context.scrutiny.is_close and time.thread_time()
+        try:
+            handler(*arguments)
+        except Exception as error:
+            self._checks.failed(handler, error)
+        finally:
+            self.hears = hears
+            self._overhead += began and time.thread_time() - began
 
     def optimizer_built(self, optimizer: Optimizer, frame: FrameType) -> None:
         self._safely(self._rounds.built, optimizer, capture(frame))
-        if self._hears == threading.get_ident():
+        if self.hears == get_ident():
             self._safely(functools.partial(self._audits.wake, afresh=True))
 
     def replicated(self, wrapper: DistributedDataParallel, frame: FrameType | None = None) -> None:
@@ -425,14 +440,15 @@ class Loop:
         self._checks.replicas.suspended = capture(frame)
 
     def autocast_opened(self, frame: FrameType) -> None:
-        if self._hears == threading.get_ident():
+        if self.hears == get_ident():
             self._checks.copies.autocast = capture(frame)
 
     def training_begins(self) -> None:
-        if self._audits.is_wanted and self._hears == threading.get_ident():
+        if self._audits.is_wanted and self.hears == get_ident():
             self._safely(self._audits.wake)
 
     def swapping(self, tensor: Tensor) -> None:
+        self._safely(self._audits.abandon)
         if weakref.getweakrefs(tensor):
             self.context.weights.forget(tensor)
             self._checks.gradients.forget(tensor)
@@ -443,7 +459,7 @@ class Loop:
         """The loop belongs to the first thread that trains, for as long as that thread lives."""
         thread = threading.current_thread()
         if self._thread is None or not self._thread.is_alive():
-            self._thread, self._hears = thread, thread.ident
+            self._thread, self.hears = thread, thread.ident
         if self._thread is not thread:
             self.context.ledger.skip(_THREAD, locate(capture(frame)))
         return self._thread is thread
@@ -451,24 +467,24 @@ class Loop:
     @contextlib.contextmanager
     def _deaf(self) -> Iterator[None]:
         """The watcher's own work: its touches are no events, and its time counts as overhead."""
-        hears, began = self._hears, time.perf_counter()
+        hears, began = self.hears, time.thread_time()
         if self._thread not in (None, threading.current_thread()) and self._thread.is_alive():
             yield
             return
-        self._hears = None
+        self.hears = None
         try:
             yield
         finally:
-            self._hears = hears and threading.get_ident()
-            self._overhead += time.perf_counter() - began
+            self.hears = hears and get_ident()
+            self._overhead += time.thread_time() - began
 
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:
-        began = time.perf_counter()
+        began = time.thread_time()
         try:
             yield
         finally:
-            self._overhead -= time.perf_counter() - began
+            self._overhead -= time.thread_time() - began
 
     @contextlib.contextmanager
     def _unrecorded(self) -> Iterator[None]:
@@ -491,3 +507,9 @@ class Loop:
             self.has_stopped = True
             self._safely(self._tick)
             raise TrainingStopped(self._error, self.context.ledger.step, self._audits.steps)
+
+    def _end_if_done(self) -> None:
+        """The last step's own logging and saving have run by the time that the next one begins."""
+        if self._options.steps is not None and self.context.ledger.step >= self._options.steps:
+            self._rounds.is_open = False
+            raise StepsDone(0)

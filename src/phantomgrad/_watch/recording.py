@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, capture, locate
+from phantomgrad._record import budget
 from phantomgrad._step import StepAudit
 from phantomgrad._tape.model import tensors_in
-from phantomgrad._torch import dispatch
+from phantomgrad._torch import dispatch, loop_hooks, loop_ranks
 from phantomgrad._torch.loop_hooks import unseen
 from phantomgrad._torch.loop_nodes import next_number, storage_of
 from phantomgrad._watch import trails
@@ -62,6 +63,13 @@ class Recording:
         self._pause = contextlib.ExitStack()
         self._is_paused = False
         self._mode = dispatch.Mode(self._dispatch)
+        self._is_analysing = False
+        self._kept: dict[int, int] = {}
+        self._room = budget.for_tape()
+        self.failure: str | None = None
+        """Why it was given up, if that is worth saying."""
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(loop_hooks.freeing_asked(self._may_free))
         # Each mode goes beneath those before it.
         self._mode.install()
         self.audit.start()
@@ -81,6 +89,7 @@ class Recording:
             self._pause.close()
             self.audit.stop()
             self._mode.remove()
+        self._patches.close()
 
     def pause(self) -> None:
         """Record nothing until `resume`."""
@@ -100,9 +109,11 @@ class Recording:
     def untraced(self) -> Iterator[StepAudit]:
         """The audit alone, for its analysis."""
         self._mode.remove()
+        self._is_analysing = True
         try:
             yield self.audit
         finally:
+            self._is_analysing = False
             self.pause()
             self.resume()
 
@@ -114,6 +125,21 @@ class Recording:
         """The stack that made a node, or an empty one if that was not recorded."""
         place = bisect.bisect_left(self._numbers, number)
         return self._sites[place] if number >= self.first and place < len(self._sites) else ()
+
+    def _may_free(self, storage: torch.UntypedStorage, frame: FrameType) -> bool:
+        """The tape points into memory that sharding frees under its tensors.
+
+        FSDP2 does not mind if that is put off until its next step. Anything else ends the tape.
+        """
+        if self.is_over or self._is_paused or not self.audit.operations:
+            return True
+        self._kept[storage.data_ptr()] = storage.nbytes()
+        fits = self._room is None or sum(self._kept.values()) < self._room
+        if self._is_analysing or (fits and loop_ranks.is_fully_shard(frame)):
+            return False
+        self.failure = "the step was not audited: memory that its record needs was freed"
+        self.stop()
+        return True
 
     def _dispatch(self, op: dispatch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.is_over:

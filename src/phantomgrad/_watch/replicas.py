@@ -156,9 +156,9 @@ class Replicas:
         for name in [name for name in ours.digests if name in gaps]:
             cause, _ = self._first_gap.setdefault(name, (gaps[name], question))
             # Without a wrapper, ranks may share out the gradients and still gather the weights.
-            if gaps[name] == "weights" or question.weights[name] in self._shared:
-                if self._should_agree(name, question, theirs):
-                    by_cause[cause].append(name)
+            has_drifted = gaps[name] == "weights" or question.weights[name] in self._shared
+            if has_drifted and self._should_agree(name, question, theirs):
+                by_cause[cause].append(name)
         for cause, differing in by_cause.items():
             self._report(cause, differing, theirs, is_alone=len(gaps) == len(ours.digests))
         if not gaps:

@@ -52,8 +52,9 @@ class Rows:
 
     def before_backward(self, graph: Graph) -> None:
         """Note the rows that this pass has looked up."""
-        for node, weight in graph.uses:
-            if graphs.operation(node) in _LOOKUPS and weight.in_optimizer:
+        lookups = {n for n, op in zip(graph.nodes, graph.operations, strict=True) if op in _LOOKUPS}
+        for node, weight in graph.uses if lookups else ():
+            if node in lookups and weight.in_optimizer:
                 self._look_up(node, weight, graph.leaves[weight])
 
     def observe(
@@ -91,11 +92,10 @@ class Rows:
             if weight not in step.groups or table.used is None:
                 continue
             with unseen():
-                if table.pushed is not None and table.outward is not None:
-                    self._judge_push(weight, table, step)
+                self._judge_push(weight, table, step)
                 dense = values.readable(tensor)
                 is_small = dense is not None and dense.numel() <= _LARGEST_COPY
-                if self._context.scrutiny.is_close and not step.by_torch and is_small:
+                if not step.by_torch and is_small:
                     table.before = tensor.abs() if dense is tensor else None
 
     def after_step(self, step: Step) -> None:
@@ -129,7 +129,8 @@ class Rows:
                 table.used.index_fill_(0, indices.flatten().long(), True)
 
     def _judge_push(self, weight: Weight, table: _Table, step: Step) -> None:
-        assert table.used is not None and table.pushed is not None and table.outward is not None
+        if table.used is None or table.pushed is None or table.outward is None:
+            return
         rows = table.outward & ~table.used
         push = dormant_rows.Push(
             used=int(table.used.sum()),

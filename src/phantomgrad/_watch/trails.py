@@ -6,9 +6,9 @@ edit is examined the first time that it happens, and a line that has been examin
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -20,13 +20,12 @@ from phantomgrad._watch import values
 from phantomgrad._watch.names import subclasses
 from phantomgrad._watch.values import Values
 
-Line = tuple[CodeType, int]
+Line = tuple[str, int]
 _LONGEST_TRAIL = 12
 _MOST_LINES = 4096
 
 
-@dataclass(frozen=True, slots=True)
-class Touch:
+class Touch(NamedTuple):
     """One line's access to a tensor. With no line, it stands for whatever happens unseen."""
 
     line: Line | None
@@ -51,13 +50,13 @@ class Scrutiny:
         self._collectives: int | None = None
         self._lines: dict[Line, tuple[int, int, Trace]] = {}
 
-    def touch(self, trail: Trail, frame: FrameType, read: Callable[[], Tensor | None]) -> None:
+    def touch(self, trail: Trail, frame: FrameType, tensor: Tensor | None) -> None:
         """Add the user's line above `frame` to a trail."""
         user: FrameType | None = frame
         while user is not None and not is_user_file(user.f_code.co_filename):
             user = user.f_back
         user = user or frame
-        line = (user.f_code, user.f_lineno)
+        line = (user.f_code.co_filename, user.f_lineno)
         if trail and trail[-1].line == line:
             return
         steps, last, trace = self._lines.get(line, (0, -1, ()))
@@ -76,7 +75,7 @@ class Scrutiny:
         collectives = loop_ranks.collectives()
         self.across_ranks |= self._collectives not in (None, collectives)
         self._collectives = collectives
-        trail.append(Touch(line, trace, True, values.take(read())))
+        trail.append(Touch(line, trace, True, values.take(tensor)))
 
     def fresh_trail(self, tensor: Tensor | None) -> Trail:
         """The trail of a tensor that has just been written by backward or by the optimizer."""

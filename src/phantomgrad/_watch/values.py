@@ -12,7 +12,7 @@ from torch import Tensor
 
 from phantomgrad._rules._change import Change
 from phantomgrad._torch import loop_nodes
-from phantomgrad._torch.loop_hooks import unseen
+from phantomgrad._torch.loop_hooks import address_of, unseen
 
 _GLANCE = 16
 _SAMPLE = 1 << 14
@@ -31,13 +31,17 @@ class Values:
 
 def readable(tensor: Tensor) -> Tensor | None:
     """This rank's values as a dense real tensor, or None if they cannot be read."""
-    tensor = loop_nodes.local(tensor)
+    if type(tensor) not in _PLAIN:
+        tensor = loop_nodes.local(tensor)
     if type(tensor) not in _PLAIN or tensor.is_meta or not tensor.numel():
         return None
     if tensor.layout is not torch.strided:
         return readable(tensor.coalesce().values()) if tensor.is_sparse else None
     # Sharding frees a tensor's storage and leaves its shape.
-    if tensor.element_size() < 2 or not tensor.untyped_storage().nbytes():
+    if (
+        tensor.element_size() < 2
+        or address_of(tensor) <= tensor.storage_offset() * tensor.element_size()
+    ):
         return None
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

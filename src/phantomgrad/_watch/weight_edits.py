@@ -67,7 +67,7 @@ class WeightEdits:
         """The code at `frame` is about to write a weight, or to take an alias of it."""
         if (left := self._left.get(weight)) is None:
             return
-        self._context.scrutiny.touch(left.trail, frame, lambda: tensor)
+        self._context.scrutiny.touch(left.trail, frame, tensor)
         if writes:
             left.writer = left.trail[-1]
         elif frame.f_code.co_name == "_save_to_state_dict" and weight in self._histories:
@@ -75,22 +75,22 @@ class WeightEdits:
 
     def pass_begins(self) -> None:
         """A line that perturbs weights before a pass may be the one that restores them after it."""
-        for weight, tensor in alive(self._left):
-            trail = self._left[weight].trail
-            if trail and trail[-1].line is not None and trail[-1].is_examined:
-                trail.append(Touch(None, (), True, values.take(tensor)))
+        for weight, left in self._left.items():
+            if left.trail and left.trail[-1].line is not None and left.trail[-1].is_examined:
+                left.trail.append(Touch(None, (), True, values.take(weight.tensor())))
 
     def before_step(self, step: Step) -> None:
         """Judge what was done to an optimizer's weights since it last moved them."""
         by_line: dict[Line | None, tuple[Touch, dict[Weight, Change]]] = {}
-        for weight, tensor in alive(step.groups):
-            left = self._left.get(weight)
-            # A new optimizer begins a new training, from whatever weights it is given.
-            if left is None or (left.mover is not step.mover and not step.mover.steps):
-                continue
-            for touch, change in self._changes(left, tensor):
-                by_line.setdefault(touch.line, (touch, {}))[1].setdefault(weight, change)
-            left.trail, left.writer = [], None
+        with unseen():
+            for weight, tensor in alive(step.groups):
+                left = self._left.get(weight)
+                # A new optimizer begins a new training, from whatever weights it is given.
+                if left is None or (left.mover is not step.mover and not step.mover.steps):
+                    continue
+                for touch, change in self._changes(left, tensor):
+                    by_line.setdefault(touch.line, (touch, {}))[1].setdefault(weight, change)
+                left.trail, left.writer = [], None
         for touch, changes in by_line.values():
             if not trails.is_optimizers(touch.trace):
                 self._report(touch, changes, step)
@@ -106,9 +106,9 @@ class WeightEdits:
         """Note the weights that a step has moved."""
         moved = [w for w, t in alive(step.groups) if w in self._left or gradient_of(t) is not None]
         self._note(step, moved)
-        for weight in moved:
-            if weight in self._histories and weight in self._left:
-                self._histories[weight].recent.append(self._left[weight].glance)
+        for weight, history in self._histories.items():
+            if weight in step.groups and weight in self._left:
+                history.recent.append(self._left[weight].glance)
 
     def _note(self, step: Step, weights: Iterable[Weight]) -> None:
         scrutiny = self._context.scrutiny
@@ -133,12 +133,11 @@ class WeightEdits:
             if stages or left.trail[0].line is None:
                 return _lasting(stages)
         # On an accelerator a comparison would wait for the device, so it is left to close looks.
-        if not tensor.is_cpu or any(touch.line in self._editing for touch in left.trail):
+        if not tensor.is_cpu or (left.trail and any(t.line in self._editing for t in left.trail)):
             return []
-        with unseen():
-            now = values.glance(tensor)
-            if now is None or (now.device == left.glance.device and now.equal(left.glance)):
-                return []
+        now = values.glance(tensor)
+        if now is None or (left.glance.is_cpu and now.equal(left.glance)):
+            return []
         before, after = Values(left.glance), Values(now)
         if values.same(before, after):
             return []

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace
@@ -97,7 +98,7 @@ def groups(optimizer: Optimizer, weights: Weights) -> dict[Weight, dict[str, obj
         weights.of(tensor): group
         for group in optimizer.param_groups
         for tensor in group["params"]
-        if tensor.requires_grad or gradient_of(tensor) is not None
+        if not is_lazy(tensor) and (tensor.requires_grad or gradient_of(tensor) is not None)
     }
     for weight in found:
         weight.in_optimizer = True

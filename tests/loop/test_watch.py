@@ -1,0 +1,243 @@
+"""`watch` itself: the schedule, the report, and leaving the loop and torch as they were."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from loop.loops import alarms, batches, loss_of, mlp, phantom, sgd, source, train_step, watched
+from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+import phantomgrad as pg
+from phantomgrad._watch import schedule, values
+from phantomgrad._watch.accumulation import Accumulation
+from phantomgrad._watch.recording import Recording
+
+
+@pytest.fixture
+def no_budget(monkeypatch):
+    """The schedule of a long job that has spent its budget: only what is needed is audited."""
+    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(0, 0))
+    monkeypatch.setattr(schedule, "_LOOKS", schedule._Budget(0, 0))
+
+
+def train(steps, term=lambda step, model: 0, model=None):
+    optimizer = sgd(model := model or mlp())
+    for step, batch in enumerate(batches(steps)):
+        optimizer.zero_grad()
+        (loss_of(model, batch) + term(step, model)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+        optimizer.step()
+    return model
+
+
+def phantom_when(condition):
+    return lambda step, model: phantom(model[0].weight[:2, :2]) if condition(step) else 0
+
+
+def test_a_new_shape_is_audited_at_the_next_step(no_budget):
+    report = watched(train, 30, phantom_when(lambda step: step >= 20))
+    assert [(f.rule, f.step) for f in alarms(report)] == [("rounding", 21)]
+    assert report.timeline.watched == 30
+    assert report.complete
+
+
+def test_a_shape_that_came_and_went_is_unchecked_with_its_step(no_budget):
+    report = watched(train, 30, phantom_when(lambda step: step == 20))
+    assert report.ok
+    assert [entry.step for entry in report.unchecked] == [20]
+    assert not watched(train, 30, phantom_when(lambda step: step == 20), strict=True).ok
+
+
+def test_a_term_that_wakes_for_one_step_is_unchecked_with_its_step(no_budget):
+    report = watched(train, 30, lambda step, model: (step == 20) * phantom(model[0].weight))
+    assert [(entry.step, "woke" in entry.reason) for entry in report.unchecked] == [(20, True)]
+
+
+def test_every_step_is_audited_on_request():
+    report = watched(train, 9, phantom_when(lambda step: step == 6), every=1)
+    assert report.timeline.audited == tuple(range(9))
+    assert [(f.rule, f.step) for f in alarms(report)] == [("rounding", 6)]
+    assert watched(train, 9, every=4).timeline.audited == (0, 4, 8)
+
+
+def test_a_term_that_hides_from_the_recorder_is_an_observer_effect():
+    with pg.watch() as watcher:
+        train(16, phantom_when(lambda _: _get_current_dispatch_mode() is None))
+    assert [finding.rule for finding in alarms(watcher.report)] == ["observer-effect"]
+
+
+@pytest.mark.parametrize(
+    ("every", "applied", "text"), [(1, 20, "Every earlier"), (None, 21, "to 20")]
+)
+def test_stop_raises_before_the_step_is_applied(no_budget, every, applied, text):
+    torch.manual_seed(0)
+    term, model = phantom_when(lambda step: step >= 20), mlp()
+    history = []
+
+    def remembered(step, model):
+        history.append(model[0].weight.detach().clone())
+        return term(step, model)
+
+    with pytest.raises(RuntimeError, match=text), pg.watch(model, every=every, stop=True):
+        train(30, remembered, model)
+    assert len(history) == applied + 1
+    assert torch.equal(model[0].weight, history[-1])
+
+
+def test_an_accepted_error_does_not_stop(tmp_path):
+    config = tmp_path / "accepted.toml"
+    config.write_text(
+        '[[tool.phantomgrad.accept]]\nrule = "rounding"\nmodule = "loop.loops"\nreason = "meant"\n'
+    )
+    report = watched(train, 4, phantom_when(lambda _: True), stop=True, config=config)
+    assert [finding.accepted for finding in report.findings if finding.rule == "rounding"] == [
+        "meant"
+    ]
+
+
+def test_a_finding_is_printed_once_as_it_is_found(capsys):
+    with pg.watch() as watcher:
+        train(6, phantom_when(lambda _: True))
+        assert capsys.readouterr().err.count("error[rounding]") == 1
+        assert not watcher.report.ok
+    assert capsys.readouterr().err == ""
+
+
+def test_parameters_take_the_names_that_they_are_given():
+    model = mlp()
+    optimizer = sgd(model)
+    with pg.watch({"first": model[0].weight}) as watcher:
+        for batch in batches(3):
+            loss_of(model, batch).backward()
+            optimizer.step()
+    assert alarms(watcher.report)[0].params == ["first", "0.bias", "2.weight", "2.bias"]
+
+
+def test_a_loop_with_no_backward_pass_is_not_complete():
+    with pg.watch(model := mlp()) as watcher:
+        model(torch.randn(2, 8))
+    assert watcher.report.is_empty
+    assert "no backward pass" in watcher.report.unchecked[0].reason
+
+
+@pytest.mark.parametrize("every", [0, -1, 1.5, "1"])
+def test_a_bad_interval_is_refused(every):
+    with pytest.raises(pg.InputError, match="whole number"):
+        pg.watch(mlp(), every=every)
+
+
+def by_backward(w):
+    phantom(w).backward()
+    return w.grad
+
+
+def by_autograd_grad(w):
+    return torch.autograd.grad(phantom(w), w)[0]
+
+
+def by_transform(w):
+    return torch.func.grad(phantom)(w.detach())
+
+
+@pytest.mark.parametrize("gradient", [by_backward, by_autograd_grad, by_transform])
+def test_a_loop_without_an_optimizer_gets_the_one_step_rules(gradient):
+    def descend():
+        w = torch.zeros(3, requires_grad=True)
+        for _ in range(4):
+            w = (w - 0.01 * gradient(w)).detach().requires_grad_()
+        return [w]
+
+    report = watched(descend)
+    assert [(f.rule, "# culprit" in source(f)) for f in alarms(report)] == [("rounding", True)]
+    assert report.timeline.watched == 4
+    assert any("only the one-step rules" in entry.reason for entry in report.unchecked)
+
+
+def test_a_fault_in_a_check_is_unchecked_and_training_goes_on(monkeypatch):
+    monkeypatch.delenv("PHANTOMGRAD_DEBUG")
+    monkeypatch.setattr(Accumulation, "before_step", lambda *_: 1 / 0)
+    report = watched(train, 5, phantom_when(lambda _: True))
+    assert ["ZeroDivisionError" in entry.reason for entry in report.unchecked] == [True]
+    assert alarms(report)
+
+
+def test_torch_is_left_as_it_was_even_by_a_crash():
+    def state():
+        return dict(vars(nn.Parameter)), torch.autograd._engine_run_backward, nn.Module.train
+
+    before = state()
+    with pytest.raises(ZeroDivisionError), pg.watch() as watcher:
+        train(5, lambda step, _: 1 / (1 - step))
+    assert state() == before
+    assert _get_current_dispatch_mode() is None
+    assert watcher.report.timeline.watched == 1
+
+
+def test_an_audit_inside_a_watch_is_no_step():
+    def audit(_step, model):
+        assert pg.audit(lambda: model(torch.ones(1, 8)).square().sum(), model).ok
+        return 0
+
+    report = watched(train, 4, audit)
+    assert (report.ok, report.timeline.watched) == (True, 4)
+
+
+def test_a_second_thread_is_unchecked():
+    with pg.watch() as watcher:
+        train(4)
+        thread = threading.Thread(target=train, args=(2,))
+        thread.start()
+        thread.join()
+    assert any("thread" in entry.reason for entry in watcher.report.unchecked)
+
+
+def test_no_model_is_kept_alive():
+    with pg.watch():
+        weight = weakref.ref(train(5)[0].weight)
+        train(5)
+        gc.collect()
+        assert weight() is None
+
+
+def test_long_preparation_is_not_recorded_and_the_first_step_still_is():
+    with pg.watch() as watcher:
+        for _ in range(5000):
+            torch.ones(1)
+        assert _get_current_dispatch_mode() is None
+        train(2)
+    assert watcher.report.timeline.audited[0] == 0
+
+
+def test_a_settled_step_reads_no_value_but_the_glance(no_budget, monkeypatch):
+    """Reading a value is what would make a GPU wait. The glance is compared only on the CPU."""
+    reads = []
+    optimizer, data = sgd(model := mlp()), batches(40)
+    with pg.watch(model):
+        for step, batch in enumerate(data):
+            if step == 20:
+                for name in ("item", "tolist", "__float__", "__int__", "__bool__", "cpu"):
+                    monkeypatch.setattr(
+                        torch.Tensor, name, lambda *_, name=name: reads.append(name)
+                    )
+                monkeypatch.setattr(values, "take", lambda _: reads.append("take"))
+                monkeypatch.setattr(Recording, "__init__", lambda *_: reads.append("audit"))
+            train_step(model, optimizer, batch)
+    assert reads == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_settled_step_does_not_synchronise_a_gpu(no_budget):
+    optimizer = sgd(model := mlp().cuda())
+    data = [(x.cuda(), y.cuda()) for x, y in batches(40)]
+    with pg.watch(model) as watcher:
+        try:
+            for step, batch in enumerate(data):
+                torch.cuda.set_sync_debug_mode("error" if step >= 20 else "default")
+                train_step(model, optimizer, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert watcher.report.ok
+    assert watcher.report.complete
