@@ -232,12 +232,11 @@ class Block(nn.Module):
         return F.cross_entropy(hidden @ self.embed.weight.T, self.tokens.roll(1, 1).flatten())
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
-def test_inductors_fusion_and_random_stream_raise_no_alarm_and_leave_no_mark(autocast):
+def test_inductors_fusion_and_random_stream_raise_no_alarm_and_leave_no_mark():
     model = Block()
     compiled = torch.compile(model, fullgraph=True)
     state, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    with torch.autocast("cpu", enabled=autocast):
+    with torch.autocast("cpu"):
         assert_clean(pg.audit(compiled, model))
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random)

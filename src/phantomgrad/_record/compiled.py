@@ -117,6 +117,8 @@ class CompiledCalls:
             twin = self._run_twin(call)
         with events.event():
             watches = self._guard(args, _writable(compiled, args, twin), call)
+        if self._ledger.failure:  # perhaps for want of memory, which the twin would hold on to
+            twin = _Twin()
         with paused():
             results = compiled.compiled(*args)
         if call is not None and not self._ledger.failure:

@@ -236,8 +236,8 @@ class _Trial:
             location=locate(self._region.trace),
             label="the same operations have no such gap when they run eagerly",
             why="the compiler has changed one of the two passes and not the other",
-            proof=f"along one change of its inputs, its backward gives a slope of "
-            f"{number(slope.claimed)} and a secant of its forward measures {number(slope.measured)}",
+            proof=f"along one change of its inputs, backward gives a slope of "
+            f"{number(slope.claimed)}, and a secant of forward measures {number(slope.measured)}",
             help=_HELP,
             affected=self._step.affected(effect) if exact else shapes,
             evidence={"claimed_slope": slope.claimed, "slope": slope.measured},

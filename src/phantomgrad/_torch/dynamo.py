@@ -68,12 +68,13 @@ def intercepting(handler: Handler, paused: Pause) -> Iterator[None]:
     `paused` must leave this context and enter it again, which takes in the new graphs.
     """
     from torch._dynamo import convert_frame
+    from torch._dynamo.types import ConvertFrameReturn
 
     convert = convert_frame.CatchErrorsWrapper.__call__
 
     def convert_unobserved(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if _frames.is_auditor_file(frame.f_code.co_filename):
-            return convert_frame.ConvertFrameReturn()
+            return ConvertFrameReturn()
         with paused(), _keeping_graphs():
             return convert(self, frame, *args, **kwargs)
 
@@ -154,7 +155,7 @@ def uncompiled(function: _F) -> _F:
 
 
 def expose_optimizer_hooks() -> None:
-    """Have a compiled optimizer call its step hooks, and not trace them. The step stays compiled."""
+    """Have a compiled optimizer call its hooks, and not trace them. Its step stays compiled."""
     calls_hooks = torch.optim.Optimizer.profile_hook_step(lambda: None)
     action = eval_frame._FrameAction
     strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
@@ -255,10 +256,10 @@ def compiled_assert(condition: Tensor, message: str) -> None:
 
 
 def retaining_allowed() -> contextlib.AbstractContextManager[None]:
-    """Let `retain_graph` pass compiled nodes that reuse their saved tensors, and so run only once."""
+    """Let `retain_graph` pass compiled nodes that overwrite what they saved, to run just once."""
     from torch._functorch import config
 
-    allowed: contextlib.AbstractContextManager[None] = config.patch(donated_buffer=False)  # type: ignore[attr-defined]
+    allowed: contextlib.AbstractContextManager[None] = config.patch(donated_buffer=False)
     return allowed
 
 
