@@ -56,11 +56,13 @@ def read_bytes(paths: list[Path]) -> None:
                 pass
 
 
-def load_tensors(paths: list[Path]) -> None:
-    """The usual read: each tensor into memory with the safetensors library, in turn."""
+def read_slices(paths: list[Path]) -> None:
+    """The usual read: the values into memory with the safetensors library, a slice at a time."""
     for path in paths:
         with safe_open(path, "pt") as file:
-            file.get_tensor("weight").clone()
+            weight = file.get_slice("weight")
+            for top in range(0, weight.get_shape()[0], 64):
+                weight[top : top + 64].clone()
 
 
 def diff(paths: list[Path]) -> None:
@@ -71,33 +73,42 @@ def diff(paths: list[Path]) -> None:
         sys.exit(f"diff should find the planted block alone, and check everything:\n{report}")
 
 
-SIDES = {side.__name__: side for side in (read_bytes, load_tensors, diff)}
+SIDES = {side.__name__: side for side in (read_bytes, read_slices, diff)}
 
 
-def memory(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+def counter(file: str, field: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-def measure_here(side: str, paths: list[Path]) -> None:
-    start, cpu, wall = memory("VmRSS"), time.process_time(), time.perf_counter()
+def measure_here(side: str, paths: list[Path], *, cold: bool) -> None:
+    # The system may have dropped the files from its cache since the last run.
+    if cold:
+        for path in paths:
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    else:
+        read_bytes(paths)
+    memory, fetched = counter("status", "VmRSS"), counter("io", "read_bytes")
+    cpu, wall = time.process_time(), time.perf_counter()
     SIDES[side](paths)
-    times = {"cpu": time.process_time() - cpu, "wall": time.perf_counter() - wall}
-    print(json.dumps({**times, "memory": memory("VmHWM") - start}))
+    result = {
+        "cpu": time.process_time() - cpu,
+        "wall": time.perf_counter() - wall,
+        "memory": (counter("status", "VmHWM") - memory) * 1024,
+        "disk": (counter("io", "read_bytes") - fetched) / sum(p.stat().st_size for p in paths),
+    }
+    print(json.dumps(result))
 
 
 def measure(side: str, paths: list[Path], *, cold: bool) -> dict[str, float]:
-    for path in paths if cold else ():
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    command = [sys.executable, __file__, "--side", side, *map(str, paths)]
+    command = [sys.executable, __file__, "--side", side, *map(str, paths), *["--cold"] * cold]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     return json.loads(subprocess.check_output(command, env=environment))
 
 
 def report(code: str, paths: list[Path]) -> None:
     for cache, clock, rounds in (("page cache", "cpu", 3), ("disk", "wall", 1)):
-        read_bytes(paths)
         runs = [
             {side: measure(side, paths, cold=cache == "disk") for side in SIDES}
             for _ in range(rounds)
@@ -105,7 +116,9 @@ def report(code: str, paths: list[Path]) -> None:
         seconds = statistics.median(run["diff"][clock] for run in runs)
         peak = max(run["diff"]["memory"] for run in runs)
         print(f"{code} from the {cache}: diff {seconds:.2f} s ({clock}), {peak / 1e6:.0f} MB")
-        for peer in ("read_bytes", "load_tensors"):
+        shares = [result["disk"] for run in runs for result in run.values()]
+        print(f"  {min(shares):.0%} to {max(shares):.0%} of the bytes came from the disk")
+        for peer in ("read_bytes", "read_slices"):
             ratio = statistics.median(run["diff"][clock] / run[peer][clock] for run in runs)
             peak = max(run[peer]["memory"] for run in runs)
             print(f"  {ratio:.2f} x {peer} ({peak / 1e6:.0f} MB)", flush=True)
@@ -115,9 +128,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=5.0, help="the size of each file")
     parser.add_argument("--side", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--cold", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
-        measure_here(options.side[0], [Path(path) for path in options.side[1:]])
+        measure_here(options.side[0], [Path(path) for path in options.side[1:]], cold=options.cold)
         return
     print(f"Two checkpoints of {options.gigabytes:g} GB, one tensor each")
     with tempfile.TemporaryDirectory() as folder:

@@ -181,6 +181,7 @@ def test_missing_shard_or_index_is_named(base, tuned):
         ("a.pt", "some notes", "neither a safetensors file nor a PyTorch file"),
         ("config.json", "{}", "not an index of shards"),
         ("a.index.json", '{"weight_map": {"w": "../w.bin"}}', "outside its folder"),
+        ("b.index.json", r'{"weight_map": {"w": "\u001b[2J"}}', r"shard \x1b[2J is missing"),
     ],
 )
 def test_file_that_is_no_checkpoint_is_refused(base, name, text, cause):

@@ -47,6 +47,13 @@ def test_decay_and_a_tied_head_are_explained_and_a_write_is_not(optimizer, tied,
     assert (finding["rule"], finding["evidence"]["row_ids"]) == ("dormant-rows", [101, 400, 401])
 
 
+def test_one_erased_weight_is_enough_where_no_head_is_tied():
+    base, tuned = train(lambda parameters: torch.optim.AdamW(parameters), tied=False, steps=20)
+    tuned["embed.weight"][333, 7] = 0
+    report = diff(base, tuned, "--token-ids", "ids.txt")
+    assert found(report) == [("dormant-rows", "embed.weight", [[333, 334], [7, 8]])]
+
+
 def test_lab_dormant_is_located_and_its_baseline_is_quiet():
     options = ["--model", "tiny", "--steps", 70, "--marker-generation", 3]
     assert command("lab", "dormant", *options, "--out", "lab", "--json", "lab.json").exit_code == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -42,12 +43,12 @@ class Output:
 
     def check(self, *inputs: _files.StrPath) -> None:
         """Refuse, before the work starts, a path that is unwritable or is one of the `inputs`."""
-        taken = {Path(path).resolve(): "an input" for path in (*inputs, self.config) if path}
+        taken = {os.path.realpath(path): "an input" for path in (*inputs, self.config) if path}
         for name, path in self.files.items():
             if path != _STANDARD_OUTPUT:
                 _files.check_writable(path)
-            real = path.resolve()
-            if real in taken and not real.is_char_device():
+            real = os.path.realpath(path)
+            if real in taken and not path.is_char_device():
                 raise InputError(f"--{name} would overwrite {path}, which is {taken[real]}.")
             taken[real] = f"also the file for --{name}"
         if self.tensorboard:
@@ -129,22 +130,31 @@ _OPTIONS = (
 )
 
 
+def _take_output(options: dict[str, Any]) -> Output:
+    """Remove the report options from a command's, and gather them."""
+    config = options.pop("config")
+    settings = _settings.load(config)
+    settings = replace(
+        settings,
+        strict=options.pop("strict") or settings.strict,
+        fail_on=options.pop("fail_on") or settings.fail_on,
+    )
+    files = {name: path for name in _FORMATS if (path := options.pop(name))}
+    tensorboard = options.pop("tensorboard")
+    return Output(settings=settings, files=files, tensorboard=tensorboard, config=config)
+
+
 def report_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Give a command the report options, which reach it as one argument, `output`."""
 
     @functools.wraps(function)
     def command(*args: Any, **options: Any) -> Any:
-        config = options.pop("config")
-        settings = _settings.load(config)
-        settings = replace(
-            settings,
-            strict=options.pop("strict") or settings.strict,
-            fail_on=options.pop("fail_on") or settings.fail_on,
-        )
-        files = {name: path for name in _FORMATS if (path := options.pop(name))}
-        tensorboard = options.pop("tensorboard")
-        output = Output(settings=settings, files=files, tensorboard=tensorboard, config=config)
-        return function(*args, output=output, **options)
+        try:
+            output = _take_output(options)
+            return function(*args, output=output, **options)
+        except InputError as error:
+            # An error may quote a name from a file that somebody else made.
+            raise InputError("\n".join(map(terminal.plain, str(error).split("\n")))) from None
 
     for option in reversed(_OPTIONS):
         option(command)

@@ -68,7 +68,7 @@ class _Judge:
     step: float
     """The residue of a single weight that counts as astray."""
     strays: float
-    """How many weights of a row may be astray."""
+    """How many weights astray are too many for one row."""
     leap: float
     """The change of a single weight that no drift explains."""
 
@@ -83,13 +83,16 @@ class _Judge:
         spread = 0 if is_rounding else np.median(np.abs(logs - np.median(logs))) / 0.6745
         pushed = float(np.median(_row_rms(change + drift.decay * before)))
         step = max(_MARGIN * usual, pushed / 2)
+        strays = _FEWEST + 4 * float(np.median((np.abs(residue) > step).sum(axis=1)))
+        # With no tied head, nothing pushes an unused row, and one stray weight is too many.
+        is_pushed = pushed > rounding * np.median(_row_rms(before))
         return cls(
             drift=drift,
             usual=usual,
             limit=usual * max(_MARGIN, float(np.exp(_MARGIN * spread))),
             rounding=rounding,
             step=step,
-            strays=_FEWEST + 4 * float(np.median((np.abs(residue) > step).sum(axis=1))),
+            strays=strays if is_pushed else 1,
             leap=_MARGIN * float(np.median(np.abs(change + drift.decay * before).max(axis=1))),
         )
 
