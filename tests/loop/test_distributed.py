@@ -75,8 +75,11 @@ BYPASS = """
     import sys, torch, torch.distributed as dist
 
     def main(rank=None):
-        place = {} if rank is None else dict(store=dist.FileStore("store", 2), rank=rank, world_size=2)
-        dist.init_process_group("gloo", **place)
+        if rank is None:
+            dist.init_process_group("gloo")
+        else:
+            store = dist.FileStore("store", 2)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         for _ in range(4):

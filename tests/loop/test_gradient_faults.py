@@ -150,6 +150,44 @@ def not_cleared_inside_a_reentrant_checkpoint(faulty):
     return model
 
 
+@fault("stale-gradient", "0.weight")
+def skipped_step_leaves_its_gradient(faulty):
+    optimizer = sgd(model := mlp())
+    for step, batch in enumerate(batches()):
+        loss_of(model, batch).backward()  # culprit
+        if step != 6:
+            optimizer.step()
+        if step != 6 or not faulty:
+            optimizer.zero_grad()
+    return model
+
+
+@fault("stale-gradient", "0.weight")
+def tail_of_an_epoch_leaks_into_the_next(faulty):
+    optimizer, data = sgd(model := mlp()), batches(10)
+    for _ in range(3):
+        for index, batch in enumerate(data, start=1):
+            (loss_of(model, batch) / 4).backward()  # culprit
+            if index % 4 == 0 or (index == len(data) and not faulty):
+                optimizer.step()
+                optimizer.zero_grad()
+    return model
+
+
+@fault("stale-gradient", "0.weight")
+def saliency_map_between_steps(faulty):
+    optimizer = sgd(model := mlp())
+    for step, batch in enumerate(batches()):
+        loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 4 == 3:
+            model(torch.randn(1, 8, requires_grad=True)).max().backward()  # culprit
+            if not faulty:
+                optimizer.zero_grad()
+    return model
+
+
 @fault("gradient-edit", "0.weight")
 def cleared_between_backward_and_step(faulty):
     optimizer = adam(model := mlp())

@@ -140,6 +140,19 @@ def labelled_and_unlabelled_losses_of_different_sizes():
 
 
 @honest()
+def accumulation_that_ramps_up_and_a_lazy_penalty():
+    optimizer = sgd(model := mlp())
+    for step in range(12):
+        if step % 4 == 2:
+            model[0].weight.square().sum().backward()
+        for batch in batches(1 + step // 5):
+            loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@honest()
 def dry_run_and_skipped_batches():
     optimizer, data = sgd(model := mlp()), batches(20)
     loss_of(model, data[0]).backward()

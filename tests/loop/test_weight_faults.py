@@ -458,6 +458,24 @@ def encoder_cut_off_from_its_own_optimizer(faulty):
     return model
 
 
+class Cached(nn.Linear):
+    keeps = copy = None
+
+    def forward(self, x):
+        if self.copy is None:
+            self.copy = self.weight.detach().clone()  # culprit
+        return F.linear(x, self.copy if self.keeps else self.weight, self.bias)
+
+
+@fault("stop-gradient", "weight")
+def module_trains_on_a_copy_that_it_made_once(faulty):
+    optimizer = sgd(model := Cached(8, 3))
+    model.keeps = faulty
+    for batch in batches():
+        train_step(model, optimizer, batch)
+    return model
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_at_its_line_and_its_repair_is_clean(name):
     check_pair(*CASES[name])

@@ -7,7 +7,9 @@ A parameter's `.grad` still holds something from before, and an optimizer applie
 - the gradient that the last step used was never cleared, and `backward` adds to it;
 - a parameter that this step's loss does not reach is moved again by its old gradient;
 - another optimizer's loss passed through the parameter, as a generator's does through a
-  discriminator, and what it left there was not cleared.
+  discriminator, and what it left there was not cleared;
+- a skipped step, the tail of an epoch or a measurement left its gradient behind, so that one step
+  applies more backward passes than the steps around it. That evidence makes only a warning.
 
 Accumulation over microbatches between two steps is not a finding.
 
@@ -84,6 +86,22 @@ def foreign(location: Location, left: Sequence[Affected], source: Location) -> F
         label="`.grad` still holds the gradient of another loss",
         why=f"the backward pass at {source.file}:{source.line} went through these parameters on "
         "its way to others, and their optimizer now applies both gradients",
+    )
+
+
+def carried(location: Location, parameters: Sequence[Affected], passes: int, usual: int) -> Finding:
+    """One step applied `passes` backward passes, where the steps around it apply `usual`."""
+    return Finding(
+        rule=RULE,
+        severity="warning",
+        location=location,
+        message="the gradient of this backward pass is carried into a later step",
+        label="no step follows, and nothing clears it",
+        why="a step that is skipped, or a window that is cut short, leaves `.grad` as it is",
+        proof=f"one step applied {passes} backward calls, and the steps around it {usual}",
+        help="call `zero_grad()` wherever a gradient is not going to be applied",
+        affected=tuple(parameters),
+        evidence={"passes": passes, "usual_passes": usual},
     )
 
 

@@ -21,8 +21,8 @@ WITNESS = "PHANTOMGRAD_WITNESS"
 class _AfterTorch:
     """An import hook that finds nothing itself."""
 
-    def __init__(self) -> None:
-        self._is_busy = False
+    def __init__(self, *, is_script: bool) -> None:
+        self._is_script, self._is_busy = is_script, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
@@ -41,16 +41,16 @@ class _AfterTorch:
                 del loader.exec_module
                 execute(module)
                 sys.meta_path.remove(self)
-                _join()
+                _join(is_script=self._is_script)
 
             loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
-def _join() -> None:
+def _join(*, is_script: bool) -> None:
     from phantomgrad._run import join
 
-    join.join()
+    join.join(is_script=is_script)
 
 
 def arm() -> None:
@@ -62,4 +62,4 @@ def arm() -> None:
             os.set_inheritable(int(pipe), False)
             signal.set_wakeup_fd(int(pipe), warn_on_full_buffer=False)
             os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path.insert(0, _AfterTorch(is_script=pipe is not None or os.name != "posix"))

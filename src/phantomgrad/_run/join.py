@@ -27,10 +27,10 @@ _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], obj
 class _Member:
     """Keeps this process's file in the spool up to date, however the process ends."""
 
-    def __init__(self, orders: spool.Orders) -> None:
+    def __init__(self, orders: spool.Orders, *, record: bool) -> None:
         self._orders = orders
         self._settings = _settings.load(orders.config) if orders.config else _settings.Settings()
-        self._begin(record=True)
+        self._begin(record=record)
 
     def _begin(self, *, record: bool) -> None:
         self._path = Path(self._orders.spool, spool.new_name())
@@ -40,7 +40,7 @@ class _Member:
         self._loop.open(record=record)
 
     def forked(self) -> None:
-        """A fork is most often a data loader's worker, so it records only once it trains."""
+        """A fork has a report of its own, which begins empty."""
         if self._is_open:
             self._loop.close()
             self._begin(record=False)
@@ -81,11 +81,15 @@ class _Member:
                 spool.write(self._path, dispatch)
 
 
-def join() -> None:
-    """Watch this process from now until it ends."""
+def join(*, is_script: bool) -> None:
+    """Watch this process from now until it ends.
+
+    Any process but the script's own is most often a data loader's worker, so it is recorded only
+    once it shows signs of training.
+    """
     if arm.ORDERS not in os.environ:
         return
-    member = _Member(spool.Orders.loads(os.environ[arm.ORDERS]))
+    member = _Member(spool.Orders.loads(os.environ[arm.ORDERS]), record=is_script)
     atexit.register(member.finish)
     multiprocessing.util.register_after_fork(member, _Member.exit_through_multiprocessing)
     if hasattr(os, "register_at_fork"):

@@ -21,6 +21,7 @@ from phantomgrad._watch.rows import Rows
 from phantomgrad._watch.verdicts import Verdicts
 from phantomgrad._watch.weight_edits import WeightEdits
 from phantomgrad._watch.weights import Mover, Weight
+from phantomgrad._watch.windows import Windows
 
 _T = TypeVar("_T")
 
@@ -39,6 +40,7 @@ class Checks:
         self._accumulation = Accumulation(context)
         self._progress = Progress(context)
         self._rows = Rows(context)
+        self._windows = Windows(context)
         self._latest: Pass | None = None
         self._reached: set[Weight] = set()
 
@@ -96,6 +98,7 @@ class Checks:
         for done in applied[-1:]:
             safely(self.idle.applied, done)
         safely(self.copies.before_step, step, applied)
+        safely(self._windows.before_step, step, applied)
         safely(self._accumulation.before_step, applied)
         if self._context.scrutiny.is_close:
             safely(self._rows.before_step, step)

@@ -49,6 +49,8 @@ class Context:
     """Reasons to audit the next step."""
     edited: dict[str, Location] = field(default_factory=dict)
     """Where "weights" and "gradients" were last edited."""
+    are_gradients_rescaled: bool = False
+    """Whether the user's own code has been seen to divide gradients by something."""
     are_weights_combined: bool = False
     """Whether ranks have been seen to average or broadcast their weights between steps."""
 

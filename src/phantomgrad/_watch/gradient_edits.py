@@ -53,11 +53,12 @@ class GradientEdits:
             for one in edits:
                 if one.change.is_finite:
                     by_line[one.touch.line, one.is_early].setdefault(weight, one)
-        edits_by_line = [
-            self._edit(parts, step)
-            for parts in by_line.values()
-            if not trails.is_optimizers(next(iter(parts.values())).touch.trace)
-        ]
+        edits_by_line = []
+        for parts in by_line.values():
+            edit, first = self._edit(parts, step), next(iter(parts.values()))
+            context.are_gradients_rescaled |= not edit.by_torch and bool(first.change.factor)
+            if edit.by_torch or not trails.is_optimizers(first.touch.trace):
+                edits_by_line.append(edit)
         for finding in gradient_edit.judge(edits_by_line, losses):
             context.edited["gradients"] = finding.location
             if finding.severity == "warning" and is_gathered:
@@ -81,7 +82,7 @@ class GradientEdits:
             by_torch=trails.calls(trace, "torch.nn.utils.clip_grad"),
             scale=None if first.scale is None else values.scalar(first.scale),
             early=first.is_early,
-            across_ranks=self._context.scrutiny.across_ranks,
+            across_ranks=self._context.scrutiny.on_gradients.are_seen,
         )
 
 

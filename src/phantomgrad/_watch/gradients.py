@@ -66,7 +66,8 @@ class Gradients:
         """The code at `frame` is about to read or write a weight's gradient."""
         if (held := self._held.get(weight)) is not None:
             gradient = None if held.is_spent else gradient_of(tensor)
-            self._context.scrutiny.touch(held.trail, frame, gradient)
+            scrutiny = self._context.scrutiny
+            scrutiny.touch(held.trail, frame, gradient, scrutiny.on_gradients)
 
     def unspent(self) -> Iterator[Weight]:
         """The weights whose gradient no step has applied."""

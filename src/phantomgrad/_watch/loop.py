@@ -223,7 +223,7 @@ class Loop:
         else:
             safely(audits.audited, done, graph)
         checks.after_backward(done, accumulates=call.accumulates)
-        self.context.scrutiny.restart()
+        self.context.scrutiny.after_backward()
         return result
 
     def _join(self, call: BackwardCall, outer: Pass) -> None:
@@ -327,7 +327,7 @@ class Loop:
             else:
                 self._safely(self._checks.weights.after_step, step)
                 self._safely(self._audits.resume)
-        self.context.scrutiny.restart()
+        self.context.scrutiny.after_step()
 
     def _end_step(self, step: Step | None = None) -> None:
         context, schedule, audits = self.context, self._schedule, self._audits

@@ -25,7 +25,7 @@ def subclasses(base: type) -> set[type]:
     """A class and all that derive from it."""
     found, queue = {base}, [base]
     while queue:
-        fresh = set(type.__subclasses__(queue.pop())) - found
+        fresh: set[type] = set(type.__subclasses__(queue.pop())) - found
         found |= fresh
         queue += fresh
     return found

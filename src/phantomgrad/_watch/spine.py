@@ -73,7 +73,7 @@ def _constant(node: Node) -> float | None:
     value = saved(node, "other" if is_first else "self")
     if value is None or (isinstance(value, Tensor) and value.numel() != 1):
         return None
-    return float(abs(value))
+    return abs(complex(value))
 
 
 def _summand(node: Node, factor: float, division: tuple[float, Node] | None) -> Summand:

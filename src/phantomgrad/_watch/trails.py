@@ -38,6 +38,23 @@ class Touch(NamedTuple):
 Trail = list[Touch]
 
 
+class Exchanges:
+    """Notices collectives that run among the touches, as when ranks average tensors by hand."""
+
+    def __init__(self) -> None:
+        self.are_seen = False
+        self._count: int | None = None
+
+    def note(self) -> None:
+        count = loop_ranks.collectives()
+        self.are_seen |= self._count not in (None, count)
+        self._count = count
+
+    def skip(self) -> None:
+        """Leave out the collectives since the last touch."""
+        self._count = None
+
+
 class Scrutiny:
     """Decides which touches are examined."""
 
@@ -45,12 +62,12 @@ class Scrutiny:
         self.step = 0
         self.is_close = True
         """Whether this step gets a close look, in which everything is examined."""
-        self.across_ranks = False
-        """Whether a collective ran between two touches since the last backward pass or step."""
-        self._collectives: int | None = None
+        self.on_weights, self.on_gradients = Exchanges(), Exchanges()
         self._lines: dict[Line, tuple[int, int, Trace]] = {}
 
-    def touch(self, trail: Trail, frame: FrameType, tensor: Tensor | None) -> None:
+    def touch(
+        self, trail: Trail, frame: FrameType, tensor: Tensor | None, among: Exchanges
+    ) -> None:
         """Add the user's line above `frame` to a trail."""
         user: FrameType | None = frame
         while user is not None and not is_user_file(user.f_code.co_filename):
@@ -72,18 +89,20 @@ class Scrutiny:
         if not is_examined:
             trail.append(Touch(line, trace))
             return
-        collectives = loop_ranks.collectives()
-        self.across_ranks |= self._collectives not in (None, collectives)
-        self._collectives = collectives
+        among.note()
         trail.append(Touch(line, trace, True, values.take(tensor)))
 
     def fresh_trail(self, tensor: Tensor | None) -> Trail:
         """The trail of a tensor that has just been written by backward or by the optimizer."""
         return [Touch(None, (), True, values.take(tensor))] if self.is_close else []
 
-    def restart(self) -> None:
-        """Forget the collectives so far."""
-        self.across_ranks, self._collectives = False, None
+    def after_backward(self) -> None:
+        """The collectives of a forward or backward pass are a wrapper's own."""
+        self.on_weights.skip()
+        self.on_gradients = Exchanges()
+
+    def after_step(self) -> None:
+        self.on_weights, self.on_gradients = Exchanges(), Exchanges()
 
 
 def stages(trail: Trail, now: Tensor | None) -> Iterator[tuple[Touch, Values | None]]:

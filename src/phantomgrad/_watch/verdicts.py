@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Set
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from phantomgrad._report.merge import identity
 from phantomgrad._report.model import Finding, Location, Report, Term
@@ -17,6 +18,16 @@ from phantomgrad._watch.weights import Weight, alive
 _MOST_TERMS, _MOST_PUSHED, _MOST_KEPT = 64, 3, 256
 _ZERO = 1e-6
 """A term whose value is less than this share of its gradient's norm reads as zero."""
+
+
+class _Doubt(NamedTuple):
+    """A break in the graph, as it was first seen."""
+
+    shape: int | None
+    """The graph in which it must be seen again. None once it has been."""
+    step: int
+    is_cached: bool
+    names: frozenset[str]
 
 
 @dataclass(eq=False)
@@ -36,8 +47,7 @@ class Verdicts:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._doubts: dict[Hashable, tuple[int, int]] = {}
-        """For each break in the graph that was seen only once: the shape and the step."""
+        self._doubts: dict[Hashable, _Doubt] = {}
         self._series: dict[Location, _Series] = {}
         self._has_looked_again = False
         self.terms: list[Term] = []
@@ -81,19 +91,25 @@ class Verdicts:
         in the step that happens to follow it. From then on it is data.
         """
         ledger = self._context.ledger
-        for key, (shape, step) in list(self._doubts.items()):
+        for key, (shape, step, is_cached, names) in list(self._doubts.items()):
             if step < done.step and key not in found and shape == done.shape:
-                ledger.withdraw(key)
                 del self._doubts[key]
+                reached = {weight.name for weight in done.first_uses}
+                # A copy that a module keeps for itself stays a cut, if no gradient gets past it.
+                if is_cached and not reached & names:
+                    ledger.confirm(key)
+                else:
+                    ledger.withdraw(key)
         for key, finding in found.items():
             if finding.rule != "stop-gradient":
                 ledger.add(finding)
                 continue
             ledger.suspect(key, finding)
-            _, step = self._doubts.setdefault(key, (done.shape, done.step))
-            if step < done.step:
+            is_cached = any(f.function.endswith(".forward") for f in finding.location.frames)
+            doubt = _Doubt(done.shape, done.step, is_cached, frozenset(finding.params))
+            if self._doubts.setdefault(key, doubt).step < done.step:
                 ledger.confirm(key)
-                self._doubts[key] = (0, -1)
+                self._doubts[key] = self._doubts[key]._replace(shape=None)
             else:
                 self._context.wishes.add("doubt")
 

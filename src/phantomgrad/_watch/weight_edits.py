@@ -67,7 +67,8 @@ class WeightEdits:
         """The code at `frame` is about to write a weight, or to take an alias of it."""
         if (left := self._left.get(weight)) is None:
             return
-        self._context.scrutiny.touch(left.trail, frame, tensor)
+        scrutiny = self._context.scrutiny
+        scrutiny.touch(left.trail, frame, tensor, scrutiny.on_weights)
         if writes:
             left.writer = left.trail[-1]
         elif frame.f_code.co_name == "_save_to_state_dict" and weight in self._histories:
@@ -153,7 +154,7 @@ class WeightEdits:
             origin=origin,
             is_load=trails.calls(touch.trace, "torch.nn.modules.module", "load_state_dict"),
             times=self._loads[touch.line, fingerprint],
-            across_ranks=context.scrutiny.across_ranks,
+            across_ranks=context.scrutiny.on_weights.are_seen,
         )
         context.edited["weights"] = edit.location
         context.are_weights_combined |= edit.across_ranks
