@@ -1,7 +1,8 @@
 """What `phantomgrad run` adds to 1,000 steps of training under Inductor, compilation aside.
 
 The plain and the watched job run at the same time, on one thread each, so that both meet the same
-load. Each is charged the CPU time from its first step to its exit, less the time spent compiling.
+load. "loop" is the CPU time from the first step to the last, audits included. "all" adds what comes
+after, and the launcher's process. Neither counts the script's set-up or compilation.
 """
 
 import hashlib
@@ -28,11 +29,11 @@ def build(name):
             *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
             *(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)),
         )
-        return model, lambda: torch.randn(64, 1, 28, 28)
+        return model, lambda: torch.randn(16, 1, 28, 28)
     if name == "transformer":  # with dropout, whose other random stream costs secants
         layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
-        model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(8192, 10))
-        return model, lambda: torch.randint(1000, (16, 64))
+        model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(4096, 10))
+        return model, lambda: torch.randint(1000, (8, 32))
     model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 10))
     return model, lambda: torch.randn(64, 64)
 
@@ -54,8 +55,10 @@ def train(name, steps):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(compiled(x), torch.randint(10, (len(x),))).backward()
         optimizer.step()
+    loop = time.process_time() - start - sum(compiling)
     weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
-    print(json.dumps([start + sum(compiling), hashlib.sha256(weights).hexdigest()]))
+    aside = start + sum(compiling) + os.times().children_user + os.times().children_system
+    print(json.dumps([loop, aside, hashlib.sha256(weights).hexdigest()]))
 
 
 def launch(*command):
@@ -68,29 +71,29 @@ def launch(*command):
 
 
 def finish(process):
-    """The job's CPU seconds, and a hash of its final weights."""
-    aside, weights = json.loads(process.stdout.read())
-    stat = Path(f"/proc/{process.pid}/stat")
-    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-    ticks = sum(map(int, stat.read_text().rpartition(")")[2].split()[11:13]))  # not its compilers'
-    if process.wait():
+    """The CPU seconds of the job's loop and of all of it, and a hash of its final weights."""
+    loop, aside, weights = json.loads(process.stdout.read())
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
         sys.exit(f"{process.args} ended with status {process.returncode}")
-    return ticks / os.sysconf("SC_CLK_TCK") - aside, weights
+    return loop, usage.ru_utime + usage.ru_stime - aside, weights
 
 
 def main():
-    print(f"{'model':<12}{'python':>9}{'run':>9}{'ratio':>8}{'audits':>8}  same weights")
+    print(f"{'model':<12}{'python':>9}{'run: loop':>11}{'all':>8}{'audits':>8}  same weights")
     for name in MODELS:
         finish(launch(__file__, name, 1))  # fills Inductor's cache
         with tempfile.TemporaryDirectory() as folder:
             report = Path(folder) / "report.json"
             plain = launch(__file__, name, STEPS)
             watched = launch("-m", "phantomgrad", "run", "--json", report, __file__, name, STEPS)
-            (base, weights), (cost, watched_weights) = finish(plain), finish(watched)
+            loop, whole, weights = finish(plain)
+            watched_loop, watched_whole, watched_weights = finish(watched)
             audits = len(json.loads(report.read_text())["timeline"]["audited"])
         print(
-            f"{name:<12}{base:>8.1f}s{cost:>8.1f}s{cost / base:>8.3f}{audits:>8}  "
-            f"{weights == watched_weights}",
+            f"{name:<12}{loop:>8.1f}s{watched_loop / loop:>11.3f}{watched_whole / whole:>8.3f}"
+            f"{audits:>8}  {weights == watched_weights}",
             flush=True,
         )
 

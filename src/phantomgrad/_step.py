@@ -19,7 +19,7 @@ from phantomgrad._report.model import Report, Unchecked
 from phantomgrad._rules._examine import examine
 from phantomgrad._rules._step import Step
 from phantomgrad._tape import blame
-from phantomgrad._torch import dispatch
+from phantomgrad._torch import dispatch, dynamo
 
 
 class StepAudit:
@@ -112,6 +112,7 @@ def _guarded(problems: list[Unchecked]) -> Iterator[None]:
     try:
         with (
             dispatch.unobserved(),
+            dynamo.plain_autograd(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autograd.set_detect_anomaly(False),

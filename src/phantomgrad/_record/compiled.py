@@ -24,9 +24,10 @@ from phantomgrad._record import functions
 from phantomgrad._record.compiled_call import CompiledCall, laid_out
 from phantomgrad._record.enclosure import Enclosure, edge_of
 from phantomgrad._record.events import Events
-from phantomgrad._record.ledger import Ledger, Watch
+from phantomgrad._record.ledger import Ledger
 from phantomgrad._record.twin import twin_of
 from phantomgrad._record.undo import Undo, generators_for, random_state_kept
+from phantomgrad._record.watches import Watch
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import (
     Call,
@@ -103,8 +104,11 @@ class CompiledCalls:
         events = self._events
         if not self._mode.active:  # another thread's call
             return compiled.compiled(*args)
-        if compiled.is_eager:
-            return twin_of(compiled)(*args)
+        if compiled.is_eager:  # its twin computes the same, so that one run serves both ends
+            function = compiled.compiled
+            with events.event():
+                function = twin_of(compiled)
+            return function(*args)
         if self._in_twin:
             return compiled.compiled(*args)
         call, twin = None, _Twin()
@@ -205,7 +209,10 @@ class CompiledCalls:
         if call is None:
             return {}
         self._ledger.trace = call.trace
-        watches = {place: self._ledger.watch(args[place], call.values[place]) for place in places}
+        watches = {
+            place: self._ledger.watches.add(args[place], call.values[place], self._ledger.trace)
+            for place in places
+        }
         return {n: (watch, dispatch.version(args[n])) for n, watch in watches.items() if watch}
 
     def _written(self, call: CompiledCall, watches: _Watches) -> list[int]:
@@ -216,7 +223,7 @@ class CompiledCalls:
             if dispatch.version(tensor) != version or watch.changed:
                 written.append(place)
                 block = ledger.memory.block(tensor)
-                ledger.watched[block].remove(watch)
+                ledger.watches.by_block[block].remove(watch)
                 if block.writes:
                     contents = ledger.memory.hold(ledger.constant(tensor))
                     ledger.memory.write(tensor, contents, call.trace)
@@ -328,7 +335,7 @@ def _writable(compiled: dynamo.Graph, args: Sequence[Any], twin: _Twin) -> list[
         if isinstance(arg, Tensor)
         and (
             not _is_weight(arg)
-            or compiled.writes(place)
+            or place in compiled.written
             or (bool(twin.copies) and not same(arg, twin.copies[place]))
         )
     ]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
@@ -57,6 +58,7 @@ class Enclosure:
         self._arriving, self._sent = {}, {}
         wanted = {*self._inputs, *self._outputs}
 
+        @torch.compiler.disable  # compiled autograd would trace it anew for each step
         def collect(
             into: dict[Edge, Tensor], edges: Sequence[Edge], grads: Grads, *_: Grads
         ) -> None:

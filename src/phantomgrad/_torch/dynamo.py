@@ -5,6 +5,7 @@ So that global can be swapped at any time, without a recompile and whatever the 
 """
 
 import contextlib
+import functools
 import gc
 import sys
 import threading
@@ -44,17 +45,17 @@ class Graph:
         inner = getattr(self.compiled, "__wrapped__", None)
         return self.module is not None and getattr(inner, "__self__", None) is self.module
 
-    @property
+    @functools.cached_property
     def holds_tensors(self) -> bool:
         """Whether the graph reads tensors that are not among its arguments."""
         return self.module is not None and bool([*self.module.parameters(), *self.module.buffers()])
 
-    def writes(self, place: int) -> bool:
-        """Whether tracing saw an argument being written. It misses a write through `.data`."""
-        if self.module is None:
-            return False
-        example = self.module.graph.find_nodes(op="placeholder")[place].meta.get("example_value")
-        return isinstance(example, Tensor) and example._version > 0
+    @functools.cached_property
+    def written(self) -> frozenset[int]:
+        """The arguments that tracing saw being written. It misses a write through `.data`."""
+        nodes = self.module.graph.find_nodes(op="placeholder") if self.module else ()
+        examples = enumerate(node.meta.get("example_value") for node in nodes)
+        return frozenset(n for n, x in examples if isinstance(x, Tensor) and x._version > 0)
 
 
 Handler = Callable[[Graph, tuple[Any, ...]], Any]
@@ -248,6 +249,13 @@ def modes_kept() -> Iterator[None]:
             pass
         if left == 0:
             torch.clear_autocast_cache()
+
+
+def plain_autograd() -> contextlib.AbstractContextManager[None]:
+    """Keep compiled autograd from capturing the auditor's own backward passes."""
+    from torch._dynamo import compiled_autograd
+
+    return compiled_autograd._disable()
 
 
 def compiled_assert(condition: Tensor, message: str) -> None:
