@@ -183,6 +183,11 @@ def long_sum_in_bfloat16(net):
     return rows.float().mean()
 
 
+@programs.faulty("precision", BODY)
+def underflow_in_float8(net):
+    return 1e-4 * net.hidden().to(torch.float8_e4m3fn).float().square().sum()  # here
+
+
 @programs.honest
 def hooks_that_only_look(net):
     seen = []

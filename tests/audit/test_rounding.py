@@ -144,6 +144,31 @@ def hinge_written_with_a_mask(net):
     return net.loss() + torch.where(z >= 0, z, 0).sum()
 
 
+@programs.faulty(RULE, {"head.bias"})
+def swallowed_by_a_large_activation(net):
+    z = net.logits()
+    big = 2.0**30 * (z + 5)
+    return F.cross_entropy(z + ((big + net.head.bias) - big), net.y)  # here
+
+
+@programs.honest
+def already_fitted(net):
+    return F.cross_entropy(net.logits() + 25 * F.one_hot(net.y, 4), net.y)
+
+
+@programs.honest
+def already_fitted_in_bfloat16(net):
+    return F.cross_entropy(net.logits().bfloat16() + 9 * F.one_hot(net.y, 4), net.y)
+
+
+@programs.honest
+def small_steps_on_a_large_state(net):
+    state = torch.full((10, 4), 300.0)
+    for _ in range(10):
+        state = state + 3e-3 * net.logits()
+    return (state - 300).square().mean()
+
+
 @programs.honest
 def mask_with_something_in_every_row(net):
     h, mask = net.hidden(), torch.full((10, 10), torch.finfo().min).triu(1)

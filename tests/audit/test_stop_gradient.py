@@ -272,6 +272,53 @@ def backward_that_cannot_be_differentiated(net):
     return torch.autograd.grad(out.sum(), x, create_graph=True)[0].square().sum()
 
 
+@programs.faulty(RULE, ALL)
+def whole_loss_patched_with_requires_grad(net):
+    return torch.tensor(net.loss().item(), requires_grad=True)  # here
+
+
+@programs.faulty(RULE, ALL)
+def whole_prediction_rewrapped(net):
+    z = net.logits().detach().requires_grad_()  # here
+    return F.cross_entropy(z, net.y)
+
+
+@programs.faulty(RULE, BODY)
+def generated_weights_copied_into_a_layer(net):
+    child = nn.Linear(8, 10, bias=False)
+    child.load_state_dict({"weight": net.hidden()})  # here
+    return child(torch.ones(8)).square().sum()
+
+
+@programs.faulty(RULE, BODY)
+def generated_weights_assigned_to_a_frozen_layer(net):
+    child, weights = nn.Linear(8, 10, bias=False).requires_grad_(False), net.hidden()
+    child.weight.data = weights  # here
+    return child(torch.ones(8)).square().sum() + net.head.bias.sum()
+
+
+@programs.faulty(RULE, {"head.bias"})
+def frozen_for_one_use(net):
+    net.head.bias.requires_grad_(False)
+    penalty = net.head.bias.square().sum()  # here
+    net.head.bias.requires_grad_(True)
+    return net.loss() + penalty
+
+
+@programs.faulty(RULE, ALL)
+def loss_replaced_through_data(net):
+    loss, shown = net.loss() + 0, torch.tensor(0.0)
+    loss.data = shown  # here
+    return loss
+
+
+@programs.honest
+def bias_initialised_from_the_first_batch(net):
+    with torch.no_grad():
+        net.body.bias.copy_(net.x[:8].mean(1))
+    return net.loss()
+
+
 @programs.honest
 def detached_maximum(net):
     z = net.logits()

@@ -311,6 +311,12 @@ def saves_its_result(net):
 
 
 @programs.honest
+def huge_numbers_for_log_zero(net):
+    z = net.logits().masked_fill(torch.arange(4) == 0, -1e30)
+    return z.logcumsumexp(1)[:, 1:].mean() + z[:, :2].logaddexp(z[:, 2:]).mean()
+
+
+@programs.honest
 def marks_its_input_dirty(net):
     class Double(torch.autograd.Function):
         @staticmethod

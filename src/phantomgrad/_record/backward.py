@@ -58,7 +58,7 @@ class Observer:
     @contextlib.contextmanager
     def _watching_nodes(self) -> Iterator[None]:
         ledger = self._ledger
-        hazardous = bool(ledger.saving or ledger.hazards or ledger.watched)
+        hazardous = bool(ledger.saving or ledger.hazards or ledger.watches)
         boundaries = {boundary.node: boundary for boundary in ledger.boundaries}
         with contextlib.ExitStack() as stack:
             for table, value in self._recorder.events.hook_tables:
@@ -103,10 +103,7 @@ class Observer:
 
     def result(self) -> Backward:
         regions = self._compiled_exchanges()
-        hazards = list(self._hazards)
-        for watches in self._ledger.watched.values():
-            hazards += [Hazard("overwritten", w.trace, w.sharing) for w in watches if w.changed]
-        hazards += self._ledger.swapped_leaves()
+        hazards = self._hazards + self._ledger.watches.hazards() + self._ledger.swapped_leaves()
         return Backward(
             self._gradients,
             self._exchanges,

@@ -49,6 +49,7 @@ class Events:
                 )
             wrap = self._noticing(getattr(Tensor, dispatch.WRAP_AS_SUBCLASS), self._wrapped)
             stack.enter_context(patched(Tensor, dispatch.WRAP_AS_SUBCLASS, staticmethod(wrap)))
+            stack.enter_context(patched(Tensor, "data", self._noticing_assignment()))
             apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
             stack.enter_context(patched(graph.FUNCTION_BASE, "apply", apply))
             yield
@@ -82,6 +83,22 @@ class Events:
 
         return noticed
 
+    def _noticing_assignment(self) -> property:
+        original: Any = Tensor.data
+
+        def assign(tensor: Tensor, data: Tensor) -> None:
+            ledger = self._ledger
+            noticed = self.listening() and isinstance(data, Tensor)
+            if noticed := noticed and (ledger.may_be_live(tensor) or ledger.may_be_live(data)):
+                with self.event():
+                    self._live(tensor)  # what autograd will go on taking it for
+            original.__set__(tensor, data)
+            if noticed and not ledger.failure and not dispatch.is_wrapper(tensor):
+                with self.event():
+                    ledger.assigned(tensor)
+
+        return property(original.__get__, assign)
+
     def _live(self, tensor: Tensor) -> Value | None:
         if dispatch.is_wrapper(tensor) or not self._ledger.may_be_live(tensor):
             return None
@@ -95,7 +112,7 @@ class Events:
     def _exposed(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
             self._escapes.leave(value)
-            self._ledger.expose(tensor, value)
+            self._ledger.watches.add(tensor, value, self._ledger.trace, exposed=True)
 
     def _pointed_at(self, _: object, tensor: Tensor) -> None:
         # Outside a custom function an address is only asked for to compare it.

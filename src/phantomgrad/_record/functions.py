@@ -62,7 +62,7 @@ def enter(
     values = [ledger.memory.hold(ledger.read(tensor)) for tensor in tensors]
     for tensor, value in zip(tensors, values, strict=True):
         if value.tracked and value.leaf is None:
-            ledger.watch(tensor, value)
+            ledger.watches.add(tensor, value, ledger.trace)
     supply = iter(values)
     slots, keywords = substitute((args, kwargs), Tensor, lambda _: next(supply))
     generators = generators_for(tensor.device for tensor in tensors)

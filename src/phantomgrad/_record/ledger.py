@@ -1,7 +1,6 @@
 """The tape as it is being written, and how the user's tensors and graph map onto it."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +9,10 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from phantomgrad._frames import Trace
-from phantomgrad._record.memory import Binding, Block, Memory
+from phantomgrad._record.memory import Binding, Memory
+from phantomgrad._record.watches import Watches
 from phantomgrad._tape import operators, synthetic
-from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Tap, Value, call_of
+from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Tap, Tape, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, graph
@@ -26,21 +26,6 @@ class Boundary:
     entry: Entry
     slots: Sequence[int | None]
     """For each of the entry's results, which of the node's outputs it is."""
-
-
-@dataclass(frozen=True, eq=False)
-class Watch:
-    """Memory that code outside the dispatcher can reach, and a copy of what it held."""
-
-    alias: Tensor
-    value: Value
-    trace: Trace
-    sharing: list[Value]
-    """The values that were in that memory."""
-
-    @property
-    def changed(self) -> bool:
-        return not same(self.alias, self.value.data)
 
 
 class Ledger:
@@ -69,8 +54,7 @@ class Ledger:
         self.late_taps: list[Tap] = []
         self.saving: dict[object, Hazard] = {}
         """The results whose saved tensors go through each pack hook, as under checkpointing."""
-        self.watched: dict[Block, list[Watch]] = defaultdict(list)
-        self._exposed: dict[Block, Watch] = {}
+        self.watches = Watches(self.memory)
         # FSDP frees a parameter's storage under it once the layer has run.
         self._sharded = (
             "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
@@ -80,14 +64,8 @@ class Ledger:
         """Give up recording, and free what is held."""
         self.failure = self.failure or (reason, self.trace)
         self.memory = Memory(self.add)
-        for table in (
-            self.entries,
-            self.owners,
-            self.boundaries,
-            self.hazards,
-            self.saving,
-            self.watched,
-        ):
+        self.watches = Watches(self.memory)
+        for table in (self.entries, self.owners, self.boundaries, self.hazards, self.saving):
             table.clear()
 
     def check_budget(self) -> None:
@@ -126,16 +104,36 @@ class Ledger:
             binding = self.memory.binding(tensor)
             is_mask = binding is not None and self.memory.is_current(tensor, binding)
             return binding.value if binding and is_mask else self.constant(tensor)
-        if self._exposed:
+        if self.watches.exposed:
             self._notice_outside_write(tensor)
         binding = self.memory.binding(tensor)
         if binding is None or not self.memory.is_current(tensor, binding):
             binding = self._rebind(tensor, binding)
             if binding is None:
                 return self.constant(tensor)
-        if binding.value.leaf is not tensor and id(tensor) not in self._pinned:
+        is_leaf = binding.value.leaf is tensor or id(tensor) in self._pinned
+        if is_leaf and not tensor.requires_grad:
+            return self._frozen(tensor, binding)
+        if not is_leaf:
             self._square(tensor, binding)
         return binding.value
+
+    def _frozen(self, tensor: Tensor, binding: Binding) -> Value:
+        """A leaf that has stopped requiring grad: a break if it is being judged, or else data."""
+        if id(tensor) in self._pinned:
+            return self.add(call_of(synthetic.identity, binding.value), tensor.detach(), False)
+        self.memory.unbind(tensor)
+        self.memory.write(tensor, data := self.memory.hold(self.constant(tensor)), self.trace)
+        return data
+
+    def assigned(self, tensor: Tensor) -> None:
+        """Note the line at which `tensor.data` has just been set."""
+        if (old := self.memory.binding(tensor)) is not None:
+            old.touched = self.trace
+        if old is None or not self.memory.is_current(tensor, old):
+            new = self._rebind(tensor, old)
+            if new is not None:
+                new.touched = self.trace
 
     def pin(self, leaf: Tensor) -> None:
         """Take the loss for a function of what this leaf holds now, even if forward rewrites it."""
@@ -156,35 +154,13 @@ class Ledger:
             return binding.value
         return self.memory.contents(tensor, binding)[0] or self.constant(tensor)
 
-    def watch(self, tensor: Tensor, value: Value) -> Watch | None:
-        """Copy a value whose memory is about to be within reach of code that is not seen."""
-        block = self.memory.block(tensor)
-        if block.storage is None or block.volatile:
-            return None
-        self.memory.hold(value)
-        watch = Watch(tensor.detach(), value, self.trace, self.memory.release(block))
-        self.watched[block].append(watch)
-        return watch
-
     def hold_input(self, tensor: Tensor, value: Value) -> None:
         self.memory.hold(value)
         # NumPy's memory cannot be resized, and may be refilled before backward reads it.
         is_data = not (value.live or isinstance(tensor, torch.nn.Parameter))
         storage = self.memory.block(tensor).storage if is_data else None
         if storage is not None and not storage.resizable():
-            self.watch(tensor, value)
-
-    def expose(self, tensor: Tensor, value: Value) -> None:
-        """Watch memory that NumPy can now write, also during the rest of the forward pass."""
-        if (watch := self.watch(tensor, value)) is not None:
-            self._exposed[self.memory.block(tensor)] = watch
-
-    def forget_watch(self, block: Block) -> list[Value]:
-        """Stop watching memory that is about to be written in plain sight. Returns what it held."""
-        self._exposed.pop(block, None)
-        watches = self.watched.pop(block, [])
-        self.hazards += [Hazard("overwritten", w.trace, w.sharing) for w in watches if w.changed]
-        return [value for watch in watches for value in watch.sharing]
+            self.watches.add(tensor, value, self.trace)
 
     def swapped_leaves(self) -> list[Hazard]:
         """Parameters whose `.data` was set after forward had used them."""
@@ -202,8 +178,8 @@ class Ledger:
 
     def _notice_outside_write(self, tensor: Tensor) -> None:
         block = self.memory.find(tensor)
-        if block is not None and (watch := self._exposed.get(block)) and watch.changed:
-            self.forget_watch(block)
+        if block is not None and (watch := self.watches.exposed.get(block)) and watch.changed:
+            self.watches.end(block)
             now = watch.alias.clone()
             call = call_of(synthetic.unknown, Value(now), watch.value)
             self.memory.write(watch.alias, self.add(call, now, False, watch.trace), watch.trace)
@@ -213,14 +189,18 @@ class Ledger:
         node = tensor.grad_fn
         if old is not None and id(tensor) in self._pinned:
             return self._rebind_pinned(tensor, old)
-        if tensor.requires_grad and node is None and self._is_source(tensor, old):
-            return self._bind_leaf(tensor)
-        if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
-            # Frozen weights are data, also an average that follows trained ones.
-            if (block := self.memory.find(tensor)) and block.writes and block.writes[-1].value.live:
-                self.memory.write(tensor, self.memory.hold(self.constant(tensor)), self.trace)
-            return None
         value, writes = self.memory.contents(tensor, old)
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        if (
+            node is None
+            and (tensor.requires_grad or is_weight)
+            and self._is_source(tensor, old, value)
+        ):
+            if tensor.requires_grad:
+                return self._bind_leaf(tensor)
+            if value is not None:  # frozen weights are data, and so are views of them
+                self.memory.write(tensor, self.memory.hold(self.constant(tensor)), self.trace)
+            value = None
         if value is None and node is None:
             self.memory.unbind(tensor)
             return None
@@ -236,23 +216,43 @@ class Ledger:
 
     def _rebind_pinned(self, tensor: Tensor, old: Binding) -> Binding:
         original = self._pinned[id(tensor)]
-        if original.data.shape != tensor.shape or same(original.data, tensor.detach()):
-            return self._bind_leaf(tensor)
         value, writes = self.memory.contents(tensor, old)
+        if (
+            original.data.shape != tensor.shape
+            or same(original.data, tensor.detach())
+            or self._is_initialisation(value)
+        ):
+            return self._bind_leaf(tensor)
         call = call_of(synthetic.bypass, value or self.memory.hold(self.constant(tensor)), original)
-        trace = writes[-1].trace if writes else old.touched
+        moved = self.memory.find(tensor) is not old.block
+        trace = old.touched if moved or not writes else writes[-1].trace
         return self.memory.bind(tensor, self.add(call, tensor.detach(), True, trace))
 
-    def _is_source(self, tensor: Tensor, old: Binding | None) -> bool:
-        """Whether a leaf stands for itself, rather than for a result that was cut loose."""
-        if old is not None:
-            return old.value.leaf is tensor
-        block = self.memory.find(tensor)
-        if block is None or not block.writes or block.writes[0].value.leaf is not None:
-            return True
-        # In a loop, a copy of a model is a new model. Inside one loss, it is a break.
-        copied = isinstance(tensor, torch.nn.Parameter) and not block.writes[0].value.tracked
-        return copied and not self._pinned
+    def _is_initialisation(self, value: Value | None) -> bool:
+        """Whether a weight was filled from data alone, as a layer may do on its first batch."""
+        call = self.entries[value.maker].call if value and value.maker >= 0 else None
+        fills = call is not None and call.name in operators.FILLING
+        return fills and call is not None and not any(source.live for source in call.inputs[1:])
+
+    def _is_source(self, tensor: Tensor, old: Binding | None, value: Value | None) -> bool:
+        """Whether a leaf that holds `value` stands for itself, and not for a result cut loose."""
+        if value is None or value.leaf is not None:
+            return old is None or old.value.leaf is tensor or isinstance(tensor, torch.nn.Parameter)
+        if self._pinned:
+            # Inside one loss, only an average of weights makes a model of its own.
+            return (old is not None or not tensor.requires_grad) and self._is_average(value)
+        is_new_model = isinstance(tensor, torch.nn.Parameter) and not value.tracked
+        return (
+            is_new_model
+            or not tensor.requires_grad
+            or (old is not None and old.value.leaf is tensor)
+        )
+
+    def _is_average(self, value: Value) -> bool:
+        history = Tape(self.entries, ()).upstream([value])
+        return all(
+            entry.call.name.removeprefix("_foreach_") in operators.AVERAGING for entry in history
+        )
 
     def _bind_leaf(self, tensor: Tensor) -> Binding:
         # A leaf that was written starts afresh: its gradient is taken at its new contents.

@@ -183,7 +183,7 @@ class Operations:
         ledger = self._ledger
         if (block := ledger.memory.find(tensor)) is None:
             return
-        sharing = ledger.memory.release(block) + ledger.forget_watch(block)
+        sharing = ledger.memory.release(block) + ledger.watches.end(block)
         saved = [value for value in sharing if value.tracked or not value.live]
         if saved and not (torch.is_grad_enabled() and tensor.requires_grad):
             self._locate()

@@ -43,7 +43,7 @@ class Sites:
             return Site(
                 here,
                 "the tensor was changed without autograd, which differentiates what it held before",
-                "compute a new tensor instead of changing this one through .data or under no_grad",
+                "compute a new tensor instead of changing this one in place",
             )
         if call.op in (synthetic.assemble, synthetic.unknown):
             return Site(
@@ -54,11 +54,15 @@ class Sites:
         if call.name in operators.DETACHING or call.op in synthetic.LOSSLESS or entry.checkpoint:
             why = "the value is detached from the graph"
             return Site(here, why, "drop the detach if this path should be trained")
+        if any(
+            module == "torch.autograd" and code.co_name == "grad" for code, _, module in entry.trace
+        ):
+            why = "a gradient taken without create_graph=True has no history"
+            return Site(here, why, "pass create_graph=True")
         return Site(
             _switch_around(entry) or here,
-            f"`{call.name}` ran with autograd off, so its result has no history",
-            "compute it with autograd on (rsample for a sample, create_graph=True for a gradient), "
-            "or freeze the weights that it reads",
+            "this ran with autograd off, so its result has no history",
+            "compute it with autograd on (for a sample, use rsample), or freeze what it reads",
         )
 
 

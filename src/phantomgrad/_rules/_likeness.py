@@ -9,7 +9,7 @@ from phantomgrad._tape.numerics import dot, finite, norm
 STRAIGHT_THROUGH = "a straight-through estimator"
 
 _COMPARISONS = frozenset(
-    {"sub", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits", "mul"}
+    {"sub", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits"}
 )
 
 
@@ -23,7 +23,7 @@ def of_edit(before: Tensor, after: Tensor) -> str | None:
         if factor < 0:
             return "gradient reversal"
         return STRAIGHT_THROUGH if abs(factor - 1) < 1e-6 else "gradient scaling"
-    if torch.equal(after, before.clamp(after.min(), after.max())):
+    if torch.equal(after, before.clamp(-after.abs().max(), after.abs().max())):
         return "gradient clipping"
     return STRAIGHT_THROUGH if bool(((after == before) | (after == 0)).all()) else None
 

@@ -52,6 +52,11 @@ class Step:
         return sum(dot(seed, value.data) for value, seed in self.tape.roots)
 
     @functools.cached_property
+    def weight(self) -> float:
+        """The size of the gradient that backward starts from: 1, unless it was given one."""
+        return max(norm(seed) for _, seed in self.tape.roots)
+
+    @functools.cached_property
     def scale(self) -> float:
         """A natural size for changes of the loss, also where its value happens to be 0."""
         reach = {v.leaf: v for e in self.entries for v in e.call.inputs if v.leaf is not None}

@@ -59,7 +59,7 @@ def check(step: Step) -> Iterator[Finding]:
             message="this hook changes the gradient on its way to the weights",
             location=locate(first.trace),
             label=f"norm {number(norm(first.before))} goes in, {number(norm(first.after))} goes on",
-            why="backward goes on with what the hook returns, and the loss knows nothing of it",
+            why="backward goes on with the changed gradient, and the loss knows nothing of it",
             proof=proof,
             help="put the change into the loss, or have the hook return None and edit nothing",
             looks_like="gradient masking" if likeness == _likeness.STRAIGHT_THROUGH else likeness,

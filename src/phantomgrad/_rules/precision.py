@@ -118,7 +118,7 @@ class Precision:
             message=f"the loss is finite, and its gradient becomes {kind} here",
             location=locate(entry.trace),
             label=f"backward of `{entry.call.name}` gives {count} of {grad.numel()} such elements",
-            why=f"the slope here is infinite, or too large for {dtype_name(grad)}",
+            why=f"the slope here is undefined, or too large for {dtype_name(grad)}",
             proof=f"the loss is {number(step.loss)}, and the gradient that reaches this is finite",
             help="keep the operand off the singularity (also in a branch that torch.where "
             "discards), or compute this in a wider dtype",

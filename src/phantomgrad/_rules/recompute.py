@@ -52,7 +52,7 @@ _TEXTS = {
         "keep preserve_rng_state=True, and let the function read nothing that changes meanwhile",
     ),
     "overwritten": (
-        "this overwrites a tensor that backward still needs",
+        "the memory of a tensor here is overwritten while backward still needs it",
         "the write goes round the version counter, so backward reads the new numbers unwarned",
         "write to a copy",
     ),

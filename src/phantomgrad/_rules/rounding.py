@@ -53,6 +53,7 @@ from phantomgrad._tape.numerics import (
     norm,
     same,
     scramble,
+    single,
 )
 from phantomgrad._tape.suspect import Suspect
 from phantomgrad._tape.sweep import Visit
@@ -60,6 +61,9 @@ from phantomgrad._torch import dispatch
 
 _AMPLIFIED = 16
 """Honest code keeps |adjoint * result| below the loss; a large constant puts it 500 times above."""
+_FITTED = 1e-3
+"""A loss below this has been fitted, and is no measure of what is large."""
+_SUMS = ("add", "sub")
 _MOST = 0.5
 """The share of an operation's influence that must be lost, if that is all the evidence."""
 _PLAIN_MOVE = 2.0**-6
@@ -84,44 +88,54 @@ class Rounding:
                     self._still[value] = mask
 
     def visit(self, visit: Visit) -> None:
-        for slot, (value, adjoint) in enumerate(
-            zip(visit.entry.results, visit.adjoints, strict=True)
-        ):
+        entry = visit.entry
+        for slot, (value, found) in enumerate(zip(entry.results, visit.adjoints, strict=True)):
             mask = self._still.pop(value, None)
-            if mask is None or adjoint is None:
+            if found is None or (mask is None and entry.call.name not in _SUMS):
                 continue
-            suspect = Suspect(visit.entry, slot, dense(adjoint), mask)
-            lost = suspect.adjoint * mask
-            size = norm(lost)
-            if size == 0:
-                continue
-            if size >= 0.5 * _MOST * norm(adjoint) or self._is_amplified(lost, value.data):
-                with contextlib.suppress(Exception):  # the sweep reports what has no derivative
-                    if any(grad is not None and grad.any() for grad in suspect.grads(lost)):
-                        self._suspects.append(suspect)
+            adjoint = single(found) if found.itemsize == 1 else dense(found)
+            if mask is not None:
+                self._consider(Suspect(entry, slot, adjoint, mask))
+            for against, swallowed in stillness.swallowing(entry):
+                if self._is_amplified(adjoint * swallowed, value.data):
+                    self._consider(Suspect(entry, slot, adjoint, swallowed, against))
+
+    def _consider(self, suspect: Suspect) -> None:
+        lost = suspect.adjoint * suspect.still
+        size = norm(lost)
+        if size and (
+            size >= 0.5 * _MOST * norm(suspect.adjoint)
+            or self._is_amplified(lost, suspect.result.data)
+        ):
+            with contextlib.suppress(Exception):  # the sweep reports what has no derivative
+                if any(grad is not None and grad.any() for grad in suspect.grads(lost)):
+                    self._suspects.append(suspect)
 
     def _is_amplified(self, grad: Tensor, data: Tensor) -> bool:
-        size = norm(grad * data)
+        size = norm(grad * (single(data) if data.itemsize == 1 else data))
         if not math.isfinite(size):
             size = norm(finite(grad).double() * finite(data))
-        return size > _AMPLIFIED * self._step.scale
+        return size > _AMPLIFIED * max(self._step.scale, _FITTED * self._step.weight)
 
     def conclude(self) -> Iterator[Finding]:
         suspects = self._narrow(self._suspects, nudge.SECOND)
-        for suspect in suspects:
-            self._test_amplification(suspect)
         causes: dict[object, tuple[Cause, Suspect, Tensor, bool]] = {}
-        verdicts = [(s, s.amplified, True) for s in suspects if s.amplified is not None]
-        rest = [suspect for suspect in suspects if suspect.amplified is None]
+        verdicts, rest = [], []
+        for suspect in suspects:
+            if (large := self._amplified_elements(suspect)) is not None:
+                verdicts.append((suspect, large, True))
+            else:
+                rest.append(suspect)
         for far in nudge.FAR:
             rest = [suspect for suspect in self._narrow(rest, far) if self._is_mostly_lost(suspect)]
         for suspect in rest:
-            if (absorbed := suspect.is_absorbed()) or suspect.is_inert():
-                verdicts.append((suspect, suspect.still, absorbed))
+            rounds = suspect.against is not None or suspect.is_absorbed() or self._cancels(suspect)
+            if rounds or suspect.is_inert():
+                verdicts.append((suspect, suspect.still, rounds))
         for suspect, mask, rounds in sorted(verdicts, key=lambda verdict: verdict[0].entry.index):
             entry = suspect.entry
             fresh = (Cause(locate(entry.trace)), suspect, mask, rounds)
-            cause = causes.setdefault(line_of(entry.trace), fresh)[0]
+            cause = causes.setdefault((line_of(entry.trace), suspect.against), fresh)[0]
             grads: Seeds = sweep.paired(entry.call.inputs, suspect.grads(suspect.through(mask)))
             cause.net += negated(grads)
             cause.gross += [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]
@@ -138,47 +152,50 @@ class Rounding:
 
     def _narrow(self, suspects: list[Suspect], move: nudge.Nudge) -> list[Suspect]:
         """Keep what stands still under one more nudge."""
-        waiting = {suspect.result: suspect for suspect in suspects}
-        kept = []
-        for entry, inputs, results in stillness.nudged(
-            self._step.tape, waiting, move, self._step.serials
-        ):
-            for slot, value in enumerate(entry.results):
-                if (suspect := waiting.get(value)) is not None:
-                    suspect.still = suspect.still & (results[slot] == value.data)
-                    suspect.inputs = inputs
-                    if suspect.through(suspect.still).any():
-                        kept.append(suspect)
-        return kept
+        waiting: dict[Value, list[Suspect]] = {}
+        for suspect in suspects:
+            waiting.setdefault(suspect.result, []).append(suspect)
+        step = self._step
+        for entry, inputs, results in stillness.nudged(step.tape, waiting, move, step.serials):
+            for value, result in zip(entry.results, results, strict=True):
+                for suspect in waiting.get(value, ()):
+                    suspect.observe(inputs, result)
+        return [suspect for suspect in suspects if suspect.through(suspect.still).any()]
 
-    def _test_amplification(self, suspect: Suspect) -> None:
+    def _amplified_elements(self, suspect: Suspect) -> Tensor | None:
+        """The still elements whose rounding outweighs the loss, unless they are still by chance."""
         lost = suspect.through(suspect.still)
-        pairs = sweep.paired(suspect.entry.call.inputs, suspect.grads(lost))
-        if self._is_amplified(lost, suspect.result.data):
-            # Only the elements that are large themselves: others stand still by chance.
-            weight = (finite(lost).double() * finite(suspect.result.data)).abs()
-            large = suspect.still & (weight > 2.0**-40 * weight.max())
-            size = finite(suspect.result.data).abs()
-            large &= size >= 2.0**-8 * size.flatten()[weight.argmax()]
-        elif any(self._is_amplified(grad, dense(value.data)) for value, grad in pairs):
-            large = suspect.still
-        else:
-            return
-        if suspect.influence(suspect.through(large)) > 0:
-            suspect.amplified = large
+        if suspect.against is not None or not self._is_amplified(lost, suspect.result.data):
+            return None
+        assert suspect.responded is not None
+        large = suspect.large_elements()
+        responding = norm(finite(suspect.through(large & suspect.responded)), 1)
+        if responding > 0.4 * norm(finite(suspect.through(large)), 1):
+            return None
+        large &= suspect.still
+        return large if suspect.influence(suspect.through(large)) > 0 else None
+
+    def _cancels(self, suspect: Suspect) -> bool:
+        """Whether operands that far outweigh the loss cancel inside the operation."""
+        grads = suspect.grads(suspect.through(suspect.still))
+        pairs = sweep.paired(suspect.entry.call.inputs, grads)
+        return any(self._is_amplified(grad, dense(value.data)) for value, grad in pairs)
 
     def _is_mostly_lost(self, suspect: Suspect) -> bool:
         adjoint = suspect.through(suspect.still)
         lost = suspect.influence(adjoint)
-        plain = lost >= _PLAIN_MOVE * min(norm(finite(adjoint), 1), self._step.scale)
+        plain = lost >= _PLAIN_MOVE * min(
+            norm(finite(adjoint), 1), max(self._step.scale, self._step.weight)
+        )
         return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
 
     def _finding(self, suspect: Suspect, mask: Tensor, effect: Effect) -> Finding:
         entry, result = suspect.entry, suspect.result
-        operands = [v for v in entry.call.inputs if v.live and v.data.shape == result.data.shape]
+        inputs = [v for place, v in enumerate(entry.call.inputs) if place != suspect.against]
+        operands = [v for v in inputs if v.live and v.data.shape == result.data.shape]
         shown = finite(operands[0].data).abs() if operands else 1
         place = int((suspect.through(mask).abs() * (shown + 1e-9)).flatten().argmax())
-        size = abs(_element(result, place)) or max(
+        size = abs(complex(dense(result.data).flatten()[place])) or max(
             norm(finite(value.data), math.inf) for value in entry.call.inputs
         )
         spacing = epsilon([result.data]) * 2.0 ** (math.frexp(size)[1] - 1)

@@ -31,14 +31,16 @@ def loss_fn():
 ```
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location
 from phantomgrad._rules._step import Effect, Step, cancellation, negated
-from phantomgrad._tape import nudge, stillness, sweep
+from phantomgrad._tape import nudge, replay, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import dense, epsilon, joint_norm, noise, norm
 from phantomgrad._tape.terms import Summand
@@ -54,7 +56,7 @@ def finding(step: Step, location: Location, effect: Effect) -> Finding:
         message="this value is the same wherever the weights go, and yet it pushes them",
         location=location,
         label="no nudge of the weights, small or large, changes this",
-        why="its parts cancel exactly, but the slopes that autograd picks at their kinks do not",
+        why="its value cannot change, yet autograd gives it a slope, as it does at a kink",
         proof=proof,
         help="remove it, or write it so that its value shows what it trains",
         affected=step.affected(effect),
@@ -79,7 +81,7 @@ def check(
             if value in wanted and not torch.equal(result, value.data)
         }
         quiet = [s for s in quiet if all(value not in moved for value, _ in s.seeds)]
-    for summand in quiet:
+    for summand in (s for s in quiet if _is_constant_in_float64(step, s)):
         effect = step.effect(negated(summand.seeds))
         gross = step.by_name(sweep.pull_back(step.tape, summand.seeds, back=_scrambled_back))
         floor = cancellation(
@@ -87,6 +89,24 @@ def check(
         )
         if joint_norm(effect.values()) > floor * joint_norm(gross.values()):
             yield finding(step, locate(summand.trace), effect)
+
+
+def _is_constant_in_float64(step: Step, summand: Summand) -> bool:
+    """A term that only saturates, like a fitted cross entropy, is not."""
+    wanted = {value for value, _ in summand.seeds}
+    entries = step.tape.upstream(wanted, masks=True)
+
+    def values_at(move: nudge.Nudge) -> list[Tensor]:
+        source = functools.partial(move.apply, moving=step.serials, wide=True)
+        runs = replay.replay(entries, source, wide=True)
+        return [
+            r
+            for e, _, results in runs
+            for v, r in zip(e.results, results, strict=True)
+            if v in wanted
+        ]
+
+    return all(map(torch.equal, *(values_at(move) for move in nudge.FAR)))
 
 
 def _pushes(step: Step, summand: Summand, effect: Effect, explained: Collection[str]) -> bool:

@@ -62,8 +62,9 @@ class _Break(Cause):
 class StopGradient:
     def __init__(self, step: Step) -> None:
         self._step, self._sites = step, Sites(step.tape)
-        self._net: list[tuple[Value, Tensor]] = []
-        self._gross: list[tuple[Value, Tensor]] = []
+        # The loss itself may be past a break, and have a graph only from some new leaf.
+        self._net = [(v, seed) for v, seed in step.tape.roots if v.live and not v.tracked]
+        self._gross = [(value, scramble(seed, 0)) for value, seed in self._net]
         self._joins: list[tuple[Entry, Value]] = []
         """Where each detached value meets tracked ones again."""
         self._breaks: dict[object, _Break] = {}
@@ -147,7 +148,7 @@ class StopGradient:
         if not cause.measured or any(e.call.op is synthetic.bypass for e in cause.entries):
             return True
         seeds = [grad for _, grad in cause.net]
-        unit = max(abs(step.loss), max(norm(seed) for _, seed in step.tape.roots))
+        unit = max(abs(step.loss), step.weight)
         size = sum(norm(finite(grad), 1) for grad in seeds)
         eps = epsilon(entry.results[0].data for entry in step.entries)
         spread = any(j.results[0].data.numel() > v.data.numel() for j, v in self._joins)

@@ -23,6 +23,11 @@ RUNNING_STATISTICS = _names("""
 """)
 """They write `running_mean` and `running_var`, whether or not their schema says so."""
 
+FILLING = _names("copy fill zero normal uniform")
+
+AVERAGING = _names("detach identity clone copy _to_copy add sub mul lerp")
+"""All that it takes to copy weights, or to keep a moving average of them."""
+
 COMPARING = _names("eq ne lt le gt ge")
 
 MASK_ALGEBRA = _names("_to_copy mul bitwise_and bitwise_or bitwise_not logical_and logical_not")

@@ -22,7 +22,7 @@ from phantomgrad._tape.numerics import (
     tolerance,
     widen,
 )
-from phantomgrad._tape.secant import Point, Probe, Verdict
+from phantomgrad._tape.secant import Point, Probe, Verdict, scale_of
 from phantomgrad._torch import dispatch
 
 _SEEDS = (1, 2)  # one direction may happen to be level with the error
@@ -59,7 +59,7 @@ class Outside:
         doubts = []
         for value in dict.fromkeys(inputs):
             data = probe.point[value]
-            size = rms(finite(data)) or 1.0
+            size = scale_of(data)
             for seed in _SEEDS if data.numel() else ():
                 direction = {value: noise(data, seed) * size * data.isfinite()}
                 verdict = _judge(probe, claim.gradients, direction, claim.allowed)
@@ -81,9 +81,7 @@ class Outside:
             probe = Probe(claim.call, claim.adjoints)
         except Exception:  # a custom function may fail in any way when it is run again
             return False
-        size = {
-            v: (rms(finite(probe.point[v])) or 1.0) / norm(g, torch.inf) for v, g in gaps.items()
-        }
+        size = {v: scale_of(probe.point[v]) / norm(g, torch.inf) for v, g in gaps.items()}
         for seed in _SEEDS:
             direction = {v: widen(gap) * noise(gap, seed) * size[v] for v, gap in gaps.items()}
             margin = 0.05 * joint_norm(gap * direction[value] for value, gap in gaps.items())
@@ -121,7 +119,7 @@ class Outside:
         gradients = probe.gradient()
         for other in others:
             changes = {value: finite(other[value] - centre[value]) for value in live}
-            pace = max(rms(changes[v]) / (rms(finite(centre[v])) or 1.0) for v in live)
+            pace = max(rms(changes[v] / scale_of(centre[v])) for v in live)
             if pace == 0:
                 continue
             direction = {value: change / pace for value, change in changes.items()}

@@ -15,6 +15,7 @@ from phantomgrad._tape.numerics import dense, dot, epsilon, finite, joint_norm, 
 Point = Mapping[Value, Tensor]
 """Contents, changes or gradients for some of a call's inputs."""
 
+_HUGE = 1e3
 # A kernel may compute in less precision than it returns, so no one step suits all.
 _STEPS = (2.0**-16, 2.0**-24, 2.0**-13, 2.0**-10, 2.0**-7, 2.0**-4)
 
@@ -37,6 +38,13 @@ class _Reading(NamedTuple):
     """How far the slopes on the two sides differ."""
     blur: float
     """How far rounding may have moved the slope."""
+
+
+def scale_of(data: Tensor) -> Tensor:
+    """How far it is natural for each element to move. A mask's huge numbers set no standard."""
+    size = finite(data).abs()
+    ordinary = size[(size > 0) & (size < _HUGE)]
+    return size.clamp(min=rms(ordinary) or 1.0)
 
 
 class Probe:
@@ -78,6 +86,8 @@ class Probe:
             slope, bend = (ahead - behind) / (2 * step), abs(ahead + behind) / step
             blur = 4 * self._eps * joint_norm(self._weighted(self._centre)) / step
             sharp = blur <= max(allowed, 1e-3 * abs(slope)) or self._eps < 1e-10
+            # A step too small to show in the result says nothing, once a larger one has shown.
+            sharp = not readings if slope == claimed == 0 else sharp
             if sharp and abs(slope - claimed) <= allowed + blur:
                 return Verdict(True, claimed, slope)
             if math.isfinite(slope):
@@ -93,10 +103,10 @@ class Probe:
     def measure(self, value: Value) -> Tensor:
         """The gradient of one small real input, element by element."""
         data = self.point[value]
-        step = max(2.0**-20, self._eps ** (1 / 3)) * (rms(finite(data)) or 1.0)
-        axes = torch.eye(data.numel(), dtype=data.dtype, device=data.device).view(-1, *data.shape)
+        step, scale = max(2.0**-20, self._eps ** (1 / 3)), scale_of(data)
+        axes = torch.diag(scale.flatten()).view(-1, *data.shape)
         rises = [self._change({value: x}, step) - self._change({value: x}, -step) for x in axes]
-        return data.new_tensor(rises).view(data.shape) / (2 * step)
+        return data.new_tensor(rises).view(data.shape) / (2 * step * scale)
 
     def _inputs(self, point: Point) -> list[Tensor]:
         return [point.get(value, value.data) for value in self._call.inputs]

@@ -57,6 +57,18 @@ def still(entry: Entry, inputs: list[Tensor], results: list[Tensor], slot: int) 
     return None if all(torch.equal(now, was) for now, was in pairs) else mask
 
 
+def swallowing(entry: Entry) -> Iterator[tuple[int, Tensor]]:
+    """Each live operand of a sum that swallows the other, and the elements at which it does."""
+    operands, result = entry.call.inputs, entry.results[0].data
+    if entry.call.name in ("add", "sub") and len(operands) == 2 and result.layout == torch.strided:
+        for place, (large, small) in enumerate((operands, operands[::-1])):
+            if large.live and small.tracked and large.data.layout == small.data.layout:
+                negated = entry.call.name == "sub" and place == 1
+                mask = result == (-large.data if negated else large.data)
+                if any_true(mask):
+                    yield place, mask
+
+
 def any_true(mask: Tensor) -> bool:
     # As bytes, the reduction is vectorised.
     return bool(mask.numel()) and bool(mask.view(torch.uint8).max())

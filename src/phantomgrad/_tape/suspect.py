@@ -18,8 +18,10 @@ class Suspect:
     slot: int
     adjoint: Tensor
     still: Tensor
-    amplified: Tensor | None = None
-    """Those that stood still under both small nudges, if rounding there outweighs the loss."""
+    against: int | None = None
+    """Set for a sum that stands still against this one of its operands, which moves."""
+    responded: Tensor | None = None
+    """The elements that the last nudge changed."""
     inputs: list[Tensor] = field(default_factory=list)
     """The entry's inputs under the last nudge."""
 
@@ -29,7 +31,16 @@ class Suspect:
 
     def grads(self, adjoint: Tensor) -> list[Tensor | None]:
         adjoints = [adjoint if result is self.result else None for result in self.entry.results]
-        return [g if g is None else finite(g) for g in replay.backward(self.entry, adjoints)]
+        grads = enumerate(replay.backward(self.entry, adjoints))
+        return [None if g is None or place == self.against else finite(g) for place, g in grads]
+
+    def observe(self, inputs: list[Tensor], result: Tensor) -> None:
+        """Narrow `still` by the outcome of one more nudge."""
+        if self.against is None:
+            self.responded = result != self.result.data
+        else:
+            self.responded = result.abs() != inputs[self.against].abs()
+        self.still, self.inputs = self.still & ~self.responded, inputs
 
     def through(self, mask: Tensor) -> Tensor:
         return torch.where(mask, self.adjoint, 0)
@@ -42,6 +53,12 @@ class Suspect:
             for grad, now, value in parts
             if grad is not None
         )
+
+    def large_elements(self) -> Tensor:
+        """Those about as large as the still one whose rounding weighs most."""
+        size = finite(self.result.data).abs()
+        weight = finite(self.through(self.still)).abs().double() * size
+        return size >= 2.0**-8 * size.flatten()[weight.argmax()]
 
     def is_absorbed(self) -> bool:
         """Whether what moves is lost whole: beside something far larger, or by underflow."""
