@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
@@ -88,7 +89,7 @@ class Events:
 
         def assign(tensor: Tensor, data: Tensor) -> None:
             ledger = self._ledger
-            noticed = self.listening() and isinstance(data, Tensor)
+            noticed = self.listening() and isinstance(data, Tensor) and not is_lazy(tensor)
             if noticed := noticed and (ledger.may_be_live(tensor) or ledger.may_be_live(data)):
                 with self.event():
                     self._live(tensor)  # what autograd will go on taking it for

@@ -186,6 +186,8 @@ class Ledger:
 
     def _rebind(self, tensor: Tensor, old: Binding | None) -> Binding | None:
         """Work out the value of a tensor that is new, or whose memory has changed."""
+        if torch.nn.parameter.is_lazy(tensor):
+            return None
         node = tensor.grad_fn
         if old is not None and id(tensor) in self._pinned:
             return self._rebind_pinned(tensor, old)

@@ -41,7 +41,7 @@ class Block:
 class Binding:
     """The value that one of the user's tensors last held."""
 
-    tensor: weakref.ref[Tensor]
+    tensor: Callable[[], Tensor | None]
     value: Value
     block: Block
     seen: int
@@ -80,7 +80,9 @@ class Memory:
 
     def bind(self, tensor: Tensor, value: Value) -> Binding:
         block = self.block(tensor)
-        binding = Binding(weakref.ref(tensor), value, block, len(block.writes))
+        # `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
+        find = (lambda: tensor) if isinstance(tensor, torch.nn.Parameter) else weakref.ref(tensor)
+        binding = Binding(find, value, block, len(block.writes))
         self._bindings[id(tensor)] = binding
         return binding
 

@@ -187,6 +187,7 @@ class Rounding:
         plain = lost >= _PLAIN_MOVE * min(
             norm(finite(adjoint), 1), max(self._step.scale, self._step.weight)
         )
+        plain |= suspect.against is not None or suspect.entry.call.name == "_to_copy"
         return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
 
     def _finding(self, suspect: Suspect, mask: Tensor, effect: Effect) -> Finding:
