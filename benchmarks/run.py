@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-STEPS = {"mnist": (2000, 1000), "transformer": (2000,), "distilbert": (200,)}
+STEPS = {"mnist": (1000, 2000), "transformer": (2000,), "distilbert": (200,)}
 TURNS = 200
 
 
@@ -32,6 +32,19 @@ def mnist():
     images, labels = torch.randn(16, 64, 1, 28, 28), torch.randint(10, (16, 64))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     return optimizer, lambda i: nn.functional.cross_entropy(model(images[i % 16]), labels[i % 16])
+
+
+def tiny():
+    import torch
+    from torch import nn
+
+    model = nn.Sequential(nn.Embedding(64, 16), nn.Tanh(), nn.Linear(16, 64))
+
+    def loss(_):
+        tokens = torch.randint(32, (16,))
+        return nn.functional.cross_entropy(model(tokens), tokens)
+
+    return torch.optim.SGD(model.parameters(), lr=0.01), loss
 
 
 def transformer(width=128, layers=2, batch=16, length=64):
@@ -98,7 +111,7 @@ def memory():
             print(f"  after {step:>6,} steps: {megabytes:.1f} MiB resident, ", end="")
             print(f"{sys.getallocatedblocks():,} Python blocks")
 
-    train(lambda: transformer(width=16, layers=1, batch=2, length=8), 10000, measure)
+    train(tiny, 10000, measure)
 
 
 def commands(report):
@@ -133,6 +146,8 @@ def compare(name, steps, report):
 
 def main(names):
     os.environ["OMP_NUM_THREADS"] = "1"
+    # glibc tunes these to the largest block freed so far, which would favour the audited side.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**30)
     with tempfile.TemporaryDirectory() as folder:
         report = str(Path(folder, "report.json"))
         for name in names or [*STEPS, "memory"]:

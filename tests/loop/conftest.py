@@ -3,10 +3,13 @@ import socket
 
 import pytest
 
+from phantomgrad._watch import schedule
+
 
 @pytest.fixture(autouse=True)
 def _quick_and_strict(monkeypatch):
-    """A fault in the watcher fails the test, and its searches skip the objects of other tests."""
+    """A fault in the watcher fails the test, no audit comes by luck, and searches stay short."""
+    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(0, 0))
     monkeypatch.setenv("PHANTOMGRAD_DEBUG", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", _loopback())
     gc.freeze()

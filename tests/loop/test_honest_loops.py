@@ -585,7 +585,7 @@ def bfloat16_with_steps_that_register():
     return model
 
 
-@honest()
+@honest(complete=False)
 def lazy_module():
     optimizer = sgd(model := nn.Sequential(nn.LazyLinear(3)))
     for batch in batches():

@@ -19,7 +19,6 @@ from phantomgrad._watch.recording import Recording
 @pytest.fixture
 def no_budget(monkeypatch):
     """The schedule of a long job that has spent its budget: only what is needed is audited."""
-    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(0, 0))
     monkeypatch.setattr(schedule, "_LOOKS", schedule._Budget(0, 0))
 
 
@@ -61,6 +60,22 @@ def test_every_step_is_audited_on_request():
     assert report.timeline.audited == tuple(range(9))
     assert [(f.rule, f.step) for f in alarms(report)] == [("rounding", 6)]
     assert watched(train, 9, every=4).timeline.audited == (0, 4, 8)
+
+
+def test_routine_audits_fall_on_unpredictable_steps_within_their_budget(monkeypatch):
+    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(10.5, 0))
+
+    def audited():
+        plan, steps = schedule.Schedule(every=None), []
+        for step in range(5000):
+            if plan.audits(step, None):
+                steps.append(step)
+                plan.charge_audit(1.0, is_complete=True)
+        return steps
+
+    first, second = audited(), audited()
+    assert len(first) == len(second) == 10
+    assert first != second
 
 
 def test_a_term_that_hides_from_the_recorder_is_an_observer_effect():

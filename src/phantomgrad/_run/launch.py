@@ -1,6 +1,7 @@
 """Run a script in a `python` of its own, and pass on the signals that it would have got."""
 
 import ctypes
+import math
 import os
 import select
 import signal
@@ -13,7 +14,7 @@ from pathlib import Path
 from phantomgrad._run import arm
 from phantomgrad._run.spool import Orders
 
-_POLL, _GRACE = 0.1, 0.25
+_POLL, _GRACE = 0.2, 0.25
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
 
@@ -51,17 +52,12 @@ def _supervise(
 ) -> None:
     """Ctrl-C reaches both processes and `kill` only this one. The script must get each once."""
     theirs: dict[int, float] = {}
-    while True:
-        try:
-            child.wait(_POLL)
-        except subprocess.TimeoutExpired:
-            poll()
-        else:
-            return
-        if select.select([heard], [], [], 0)[0]:
+    while child.poll() is None:
+        poll()
+        if select.select([heard], [], [], _POLL)[0]:
             theirs |= dict.fromkeys(os.read(heard, 4096), time.monotonic())
         for number, when in list(ours.items()):
-            if theirs.get(number, 0.0) > when - _GRACE:
+            if theirs.get(number, -math.inf) > when - _GRACE:
                 del ours[number], theirs[number]
             elif time.monotonic() > when + _GRACE:
                 del ours[number]
