@@ -176,6 +176,126 @@ def schedule_from_zero_to_zero():
     return model
 
 
+@honest("divided by a count")
+def scaler_then_division_by_tokens_then_clipping():
+    optimizer, scaler = adam(model := mlp()), torch.amp.GradScaler("cpu")
+    for step in range(8):
+        sizes = (3 + step, 16)
+        for x, y in (batches(1, size)[0] for size in sizes):
+            scaler.scale(F.cross_entropy(model(x), y, reduction="sum")).backward()
+        scaler.unscale_(optimizer)
+        torch._foreach_div_([p.grad for p in model.parameters()], sum(sizes))
+        clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model
+
+
+@honest()
+def bad_batches_skipped_after_a_look_at_the_norm():
+    optimizer = sgd(model := mlp())
+    for step, (x, y) in enumerate(batches(16)):
+        loss_of(model, (x / (step % 5 != 4), y)).backward()
+        if clip_grad_norm_(model.parameters(), 0.1).isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@honest()
+def layer_frozen_and_thawed_on_the_way():
+    optimizer = adam(model := mlp())
+    for step, batch in enumerate(batches(18)):
+        model[0].requires_grad_(not 6 <= step < 12)
+        optimizer.zero_grad(set_to_none=False)
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+@honest()
+def generator_that_joins_after_a_warm_up():
+    generator, critic = mlp(8, 8), mlp(8, 1)
+    making, judging = adam(generator), adam(critic)
+    for step, (real, _) in enumerate(batches(14)):
+        judging.zero_grad()
+        (critic(generator(real.flip(0))).mean() - critic(real).mean()).backward()
+        judging.step()
+        if step > 7:
+            making.zero_grad()
+            (-critic(generator(real)).mean()).backward()
+            making.step()
+    return generator
+
+
+@honest()
+def resumed_with_the_optimizers_state():
+    optimizer = adam(model := mlp())
+    for step, batch in enumerate(batches(18)):
+        train_step(model, optimizer, batch)
+        if step % 6 == 5:
+            saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+            optimizer = adam(model := mlp())
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+    return model
+
+
+@honest()
+def momentum_encoder_updated_inside_the_forward_pass():
+    optimizer = sgd(query := mlp())
+    key = copy.deepcopy(query).requires_grad_(False)
+    for x, _ in batches():
+        asked = query(x)
+        with torch.no_grad():
+            for old, new in zip(key.parameters(), query.parameters(), strict=True):
+                old.data = 0.9 * old.data + 0.1 * new.data
+        optimizer.zero_grad()
+        F.cross_entropy(asked @ key(x + 0.1).T, torch.arange(16)).backward()
+        optimizer.step()
+    return query
+
+
+@honest()
+def policy_updated_several_times_on_one_rollout():
+    optimizer = adam(policy := mlp())
+    for x, action in batches(4):
+        with torch.no_grad():
+            old = policy(x).log_softmax(1).gather(1, action[:, None])
+        for _ in range(4):
+            ratio = (policy(x).log_softmax(1).gather(1, action[:, None]) - old).exp()
+            optimizer.zero_grad()
+            (-ratio.clamp(0.8, 1.2) * x[:, :1]).mean().backward()
+            optimizer.step()
+    return policy
+
+
+@honest()
+def inner_loop_of_meta_learning():
+    optimizer = adam(model := mlp())
+    for batch, other in zip(batches(), batches(), strict=True):
+        named = dict(model.named_parameters())
+        slopes = torch.autograd.grad(loss_of(model, batch), [*named.values()], create_graph=True)
+        fast = {name: p - 0.1 * s for (name, p), s in zip(named.items(), slopes, strict=True)}
+        optimizer.zero_grad()
+        F.cross_entropy(torch.func.functional_call(model, fast, other[0]), other[1]).backward()
+        optimizer.step()
+    return model
+
+
+@honest()
+def gradient_norm_of_each_loss_logged():
+    optimizer = sgd(model := mlp())
+    for batch in batches():
+        loss = loss_of(model, batch)
+        torch.autograd.grad(loss, model[2].weight, retain_graph=True)[0].norm()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model
+
+
 @honest()
 def averaged_model():
     optimizer = sgd(model := mlp())

@@ -223,7 +223,7 @@ def average_shares_memory_with_the_model(faulty):
     for batch in batches():
         train_step(model, optimizer, batch)
         for mean, p in zip(average, model.parameters(), strict=True):
-            mean.mul_(0.5).add_(p.detach(), alpha=0.5)  # culprit
+            mean.mul_(0.99).add_(p.detach(), alpha=0.01)  # culprit
     return model
 
 

@@ -83,6 +83,9 @@ class Edit:
     origin: Origin
     is_load: bool = False
     """Whether it went through `load_state_dict`."""
+    in_stages: bool = False
+    """Whether the line writes twice. An average that shares the weights' memory shrinks them as
+    decay would, but it first scales and then adds."""
     times: int = 1
     """How often the line has brought in these same values, or else foreign ones."""
     across_ranks: bool = False
@@ -123,7 +126,8 @@ def judge(edit: Edit) -> Finding:
 
 
 def _practice(edit: Edit) -> str | None:
-    if all(_STRONGEST_DECAY <= (change.factor or 0) < 1 for change in edit.changes.values()):
+    shrinks = all(_STRONGEST_DECAY <= (c.factor or 0) < 1 for c in edit.changes.values())
+    if shrinks and not edit.in_stages:
         return "weight decay is applied outside the optimizer"
     if edit.across_ranks:
         return "weights are combined across ranks"

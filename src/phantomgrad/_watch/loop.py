@@ -63,7 +63,7 @@ class Loop:
         self._schedule = Schedule(options.every)
         self._rounds = Rounds(context.weights)
         self._checks = Checks(context, self._rounds.movers)
-        self._audits = Audits(context, self._schedule, self.weight_touched, self.gradient_touched)
+        self._audits = Audits(context, self._schedule, self._weight_written, self.gradient_touched)
         self._safely, self._find = self._checks.safely, context.weights.find
         self._thread: threading.Thread | None = None
         self.hears: int | None = get_ident()
@@ -415,6 +415,12 @@ class Loop:
     def weight_touched(self, parameter: Tensor, frame: FrameType, writes: bool) -> None:
         if self.hears == get_ident() and (weight := self._find(id(parameter))):
             self._touch(self._checks.weights.touched, weight, parameter, frame, writes)
+
+    def _weight_written(self, parameter: Tensor, frame: FrameType, writes: bool) -> None:
+        """A recording has seen an operation write to a weight's memory."""
+        self.weight_touched(parameter, frame, writes)
+        if self.hears and (weight := self._find(id(parameter))):
+            self._checks.weights.count_write(weight)
 
     def _touch(self, handler: Callable[..., None], *arguments: Any) -> None:
         # This runs a few times for each parameter in each step, so it spares itself `_deaf`.

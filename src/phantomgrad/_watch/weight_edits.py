@@ -50,6 +50,7 @@ class _Left:
     mover: Mover
     trail: Trail
     writer: Touch | None = None
+    last_written: Line | None = None
 
 
 class WeightEdits:
@@ -61,6 +62,8 @@ class WeightEdits:
         self._histories: weakref.WeakKeyDictionary[Weight, _History] = weakref.WeakKeyDictionary()
         self._editing: set[Line | None] = set()
         """Lines that have been examined while they changed weights."""
+        self._rewriting: set[Line | None] = set()
+        """Lines that write to the same weight more than once."""
         self._loads: Counter[Hashable] = Counter()
 
     def touched(self, weight: Weight, tensor: Tensor, frame: FrameType, writes: bool) -> None:
@@ -73,6 +76,13 @@ class WeightEdits:
             left.writer = left.trail[-1]
         elif frame.f_code.co_name == "_save_to_state_dict" and weight in self._histories:
             self._histories[weight].saved.append(left.glance)
+
+    def count_write(self, weight: Weight) -> None:
+        """The last touch of a weight was one operation that writes to it."""
+        if (left := self._left.get(weight)) is not None and left.trail:
+            if left.last_written == left.trail[-1].line:
+                self._rewriting.add(left.last_written)
+            left.last_written = left.trail[-1].line
 
     def pass_begins(self) -> None:
         """A line that perturbs weights before a pass may be the one that restores them after it."""
@@ -91,7 +101,7 @@ class WeightEdits:
                     continue
                 for touch, change in self._changes(left, tensor):
                     by_line.setdefault(touch.line, (touch, {}))[1].setdefault(weight, change)
-                left.trail, left.writer = [], None
+                left.trail, left.writer, left.last_written = [], None, None
         for touch, changes in by_line.values():
             if not trails.is_optimizers(touch.trace):
                 self._report(touch, changes, step)
@@ -153,6 +163,7 @@ class WeightEdits:
             changes={context.affected(weight): change for weight, change in changes.items()},
             origin=origin,
             is_load=trails.calls(touch.trace, "torch.nn.modules.module", "load_state_dict"),
+            in_stages=touch.line in self._rewriting,
             times=self._loads[touch.line, fingerprint],
             across_ranks=context.scrutiny.on_weights.are_seen,
         )
