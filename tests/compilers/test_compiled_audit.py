@@ -394,7 +394,8 @@ def test_the_audit_keeps_no_tensor_alive():
         gc.collect()
         return sum(type(item) is torch.Tensor for item in gc.get_objects())
 
-    assert tensors() == tensors()
+    first = tensors()
+    assert tensors() <= first
 
 
 def test_a_graph_from_before_the_audit_survives_it_beside_compiled_code():

@@ -51,8 +51,9 @@ class Observer:
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watching_nodes())
+            reached = set(self._nodes) if self._runs else set()
             for run in self._runs:
-                stack.enter_context(run.enclosure.watching())
+                stack.enter_context(run.enclosure.watching(reached))
             yield
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ class Enclosure:
         return any(dispatch.version(alias) != version for alias, version in self._views)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, reached: Container[Node]) -> Iterator[None]:
         self._arriving, self._sent = {}, {}
         wanted = {*self._inputs, *self._outputs}
 
@@ -68,7 +68,7 @@ class Enclosure:
                     into[edge] = into[edge] + grad if edge in into else grad.clone()
 
         with contextlib.ExitStack() as stack:
-            for node in self.nodes:
+            for node in (node for node in self.nodes if node in reached):  # others may be freed
                 own = [(node, slot) for slot in range(graph.output_count(node))]
                 before = functools.partial(collect, self._arriving, own)
                 after = functools.partial(collect, self._sent, node.next_functions)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.fx import GraphModule, Node
 
 from phantomgrad import _frames
@@ -26,6 +26,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _PREFIX = "__compiled_fn"
 _WRAPPER = "compile_wrapper"
+_GUARDS_SEE_MODES = not hasattr(guards, "set_is_in_mode_without_ignore_compile_internals")
+"""In torch 2.9 every tensor guard fails under a dispatch mode, so that each call recompiles."""
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GRAPH = "_phantomgrad_graph"
 """The attribute of a compiled function that holds its `Graph`, so that the two end together."""
@@ -76,22 +78,67 @@ def intercepting(handler: Handler, paused: Pause) -> Iterator[None]:
     def convert_unobserved(self: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
         if _frames.is_auditor_file(frame.f_code.co_filename):
             return ConvertFrameReturn()
-        with paused(), _keeping_graphs():
+        with _between_guards(), paused(), _keeping_graphs():
             return convert(self, frame, *args, **kwargs)
 
     swaps = [(scope, name, scope[name]) for scope, name in _compiled_globals()]
     for scope, name, compiled in swaps:
         scope[name] = _stand_in(name, compiled, handler)
     convert_frame.CatchErrorsWrapper.__call__ = convert_unobserved  # type: ignore[method-assign]
+    try:
+        with _hiding_modes_from_guards() if _GUARDS_SEE_MODES else _mending_keys():
+            yield
+    finally:
+        convert_frame.CatchErrorsWrapper.__call__ = convert  # type: ignore[method-assign]
+        for scope, name, compiled in swaps:
+            if name in scope:
+                scope[name] = compiled
+
+
+def _enable_modes(enabled: bool) -> None:
+    """Switch this thread's dispatch modes on or off, and leave them on their stack."""
+    enabled = enabled and torch._C._len_torch_dispatch_stack() > 0
+    for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
+        torch._C._dispatch_tls_set_dispatch_key_included(key, enabled)
+
+
+@contextlib.contextmanager
+def _hiding_modes_from_guards() -> Iterator[None]:
+    """Keep modes off wherever Dynamo may check a guard, which is while it has a callback set."""
+    from torch._dynamo import eval_frame as module
+
+    switch = module._maybe_set_eval_frame
+
+    def switch_both(callback: Any) -> Any:
+        _enable_modes(callback is None)
+        return switch(callback)
+
+    module._maybe_set_eval_frame = switch_both
+    try:
+        yield
+    finally:
+        module._maybe_set_eval_frame = switch
+
+
+@contextlib.contextmanager
+def _between_guards() -> Iterator[None]:
+    """Turn on, for a while, the modes that `_hiding_modes_from_guards` turned off."""
+    if _GUARDS_SEE_MODES:
+        _enable_modes(True)
+    try:
+        yield
+    finally:
+        if _GUARDS_SEE_MODES:
+            _enable_modes(False)
+
+
+@contextlib.contextmanager
+def _mending_keys() -> Iterator[None]:
     _mend_keys_on_return()
     try:
         yield
     finally:
         _mend_keys_on_return()
-        convert_frame.CatchErrorsWrapper.__call__ = convert  # type: ignore[method-assign]
-        for scope, name, compiled in swaps:
-            if name in scope:
-                scope[name] = compiled
 
 
 def _mend_keys_on_return() -> None:
@@ -109,9 +156,7 @@ def _mend_keys_on_return() -> None:
     def mend_and_restore(callback: Any) -> Any:
         caller = sys._getframe(1)
         if caller.f_code.co_name == _WRAPPER and threading.get_ident() == thread:
-            has_modes = torch._C._len_torch_dispatch_stack() > 0
-            for key in (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot):
-                torch._C._dispatch_tls_set_dispatch_key_included(key, has_modes)
+            _enable_modes(True)
             running.discard(id(caller))
             if not running:
                 module._maybe_set_eval_frame = restore
@@ -143,7 +188,8 @@ def _stand_in(name: str, compiled: Callable[..., Any], handler: Handler) -> Call
     def call(*args: Any) -> Any:
         if _GRAPH not in vars(compiled):
             vars(compiled)[_GRAPH] = Graph(compiled, _find_module(name, compiled))
-        return handler(vars(compiled)[_GRAPH], args)
+        with _between_guards():
+            return handler(vars(compiled)[_GRAPH], args)
 
     return call
 
