@@ -58,7 +58,6 @@ class Enclosure:
         self._arriving, self._sent = {}, {}
         wanted = {*self._inputs, *self._outputs}
 
-        @torch.compiler.disable  # compiled autograd would trace it anew for each step
         def collect(
             into: dict[Edge, Tensor], edges: Sequence[Edge], grads: Grads, *_: Grads
         ) -> None:
@@ -67,11 +66,13 @@ class Enclosure:
                     grad = dense(grad.detach())
                     into[edge] = into[edge] + grad if edge in into else grad.clone()
 
+        # Compiled autograd would otherwise trace the hooks anew for each step.
+        hook = torch.compiler.disable(collect)
         with contextlib.ExitStack() as stack:
             for node in (node for node in self.nodes if node in reached):  # others may be freed
                 own = [(node, slot) for slot in range(graph.output_count(node))]
-                before = functools.partial(collect, self._arriving, own)
-                after = functools.partial(collect, self._sent, node.next_functions)
+                before = functools.partial(hook, self._arriving, own)
+                after = functools.partial(hook, self._sent, node.next_functions)
                 stack.callback(node.register_prehook(before).remove)
                 stack.callback(node.register_hook(after).remove)
             yield

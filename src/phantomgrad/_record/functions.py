@@ -108,10 +108,10 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
         for o, v in zip(outputs, inner, strict=True)
     )
     inside = [entry.call for entry in ledger.entries[opening.start :]]
-    extended = any(dispatch.is_operator(c.op) and not dispatch.is_builtin(c.op) for c in inside)
+    extended = [c for c in inside if dispatch.is_operator(c.op) and not dispatch.is_builtin(c.op)]
     if not opening.is_checkpoint:
         local = local and not any(call.name in operators.IMPLICIT_SAMPLERS for call in inside)
-    opaque = not local or (not opening.is_checkpoint and (lost or extended or not seen))
+    opaque = not local or (not opening.is_checkpoint and (lost or bool(extended) or not seen))
     inputs = opening.again.inputs
     if node is None and not (opaque and local and any(value.live for value in inputs)):
         return
@@ -121,12 +121,15 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
     ]
     repeatable = local and not (opening.is_checkpoint or dynamo.is_compiled(opening.function))
     again = opening.again if repeatable else None
+    name = opening.function.__name__
+    if again and extended and graph.is_generated(opening.function):
+        again, name = extended[0], extended[0].name
     if not opaque:
         call = call_of(synthetic.identity, *map(ledger.memory.hold, inner))
     else:
         call = again or unseen_call(outputs, inputs)
     custom = Custom(
-        opening.function.__name__,
+        name,
         tuple(source if source.tracked else None for source in opening.sources),
         None if opaque else opening.start,
         again,

@@ -50,6 +50,11 @@ def function_of(node: Node | None) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def is_generated(function: type) -> bool:
+    """Whether `torch.library` made this function, which only works when its operator calls it."""
+    return function.__name__.startswith("GeneratedBackwardFor_")
+
+
 def output_count(node: Node) -> int:
     return len(node._input_metadata)
 
