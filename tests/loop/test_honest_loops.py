@@ -297,6 +297,29 @@ def gradient_norm_of_each_loss_logged():
 
 
 @honest()
+def backward_carried_across_a_cut_by_hand():
+    optimizer = sgd(model := mlp())
+    for x, y in batches():
+        optimizer.zero_grad()
+        hidden = model[0](x)
+        cut = hidden.detach().requires_grad_()
+        F.cross_entropy(model[1:](cut), y).backward()
+        hidden.backward(cut.grad)
+        optimizer.step()
+    return model
+
+
+@honest()
+def term_at_equilibrium_while_the_weights_slide():
+    optimizer = torch.optim.SGD([w := torch.tensor([3.0, -2.0], requires_grad=True)], lr=0.25)
+    for _ in range(8):
+        optimizer.zero_grad()
+        ((w.sum() - 1).square() + (w * torch.tensor([0.5, 0.0])).sum()).backward()
+        optimizer.step()
+    return [w]
+
+
+@honest()
 def averaged_model():
     optimizer = sgd(model := mlp())
     average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
@@ -779,8 +802,10 @@ def test_ordinary_practice_is_at_most_a_note(name):
     assert note is None or any(note in finding.message for finding in report.findings), str(report)
 
 
-@pytest.mark.parametrize("name", [name for name in LOOPS if "gan" in name or "teacher" in name])
-def test_several_networks_are_clean_when_every_step_is_audited(name):
+@pytest.mark.parametrize(
+    "name", [name for name in LOOPS if {"gan", "teacher", "equilibrium"} & {*name.split("_")}]
+)
+def test_copies_and_rivals_are_clean_when_every_step_is_audited(name):
     report = watched(LOOPS[name][0], every=1)
     assert report.ok, str(report)
     assert len(report.timeline.audited) >= report.timeline.watched - 1

@@ -4,7 +4,6 @@
 and read 0 each time. No single step shows that.
 """
 
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,16 +27,12 @@ class Reading:
 
 
 def is_unmoved(readings: Sequence[Reading]) -> bool:
-    """Whether the value stood still at every reading, although it had to move and could have."""
-    values = [reading.value for reading in readings]
-    response = max(values) - min(values) + max(map(_resolution, values))
-    return len(readings) > 1 and all(response < _RESPONSE * r.expected for r in readings[1:])
+    """Whether the value read as zero each time, beside the change that it should have shown.
 
-
-def _resolution(value: float) -> float:
-    """The spacing of floats at a value, in the narrowest dtype that could have produced it."""
-    mantissa = struct.unpack("<Q", struct.pack("<d", value))[0]
-    return abs(value) * (2.0**-7 if mantissa % 2**42 == 0 else 2.0**-23)
+    A value that is steady and not zero is no sign: an honest term at equilibrium has one.
+    """
+    largest = max((abs(reading.value) for reading in readings), default=0.0)
+    return len(readings) > 1 and all(largest < _RESPONSE * r.expected for r in readings[1:])
 
 
 def finding(location: Location, pushed: Sequence[Affected], readings: Sequence[Reading]) -> Finding:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.amp.grad_scaler import GradScaler
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -24,6 +25,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
+from phantomgrad._torch.loop_nodes import packing
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,9 @@ def _install() -> None:
     _after(torch.autocast, "__enter__", _autocast_entered)
     _replace(torch.utils, "swap_tensors", _swap)
     _after(Module, "train", _mode_set)
+    if packing.is_hidden:
+        packing.is_used = False
+        _after(saved_tensors_hooks, "__enter__", lambda *_: setattr(packing, "is_used", True))
 
 
 def _replace(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:

@@ -11,6 +11,16 @@ Node = Any
 LEAF: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
+class _Packing:
+    """In torch 2.9 a saved tensor does not say whether a hook has packed it."""
+
+    is_hidden = not hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+    is_used = False
+
+
+packing = _Packing()
+
+
 def next_number() -> int:
     """The number that this thread's next node will get."""
     return torch._C._autograd._get_sequence_nr()
@@ -26,7 +36,7 @@ def saved(node: Node, name: str) -> Any:
     """What a node saved under `name`, or None where reading it would run the user's code."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     # Under checkpointing or offloading, to unpack a tensor is to recompute or to fetch it.
-    if raw is not None and raw.unpack_hook is not None:
+    if raw is not None and getattr(raw, "unpack_hook", packing.is_used or None) is not None:
         return None
     try:
         return getattr(node, f"_saved_{name}", None)

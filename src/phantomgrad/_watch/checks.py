@@ -115,8 +115,11 @@ class Checks:
             applied = [done for done in dict.fromkeys(applied) if done.applied_from is None]
             applied = applied or [self._latest]
             moved = moved | {w for done in applied for w in done.first_uses if not w.in_optimizer}
-        for done in applied:
-            self.safely(self.verdicts.apply, done, moved)
+        for place, done in enumerate(applied):
+            # A pass that stops at a detached input may be carried on by hand, as in a pipeline.
+            later = applied[place + 1 :] if done.audit and done.serves_inputs else []
+            carried = {w for other in later for w in other.first_uses} - done.first_uses.keys()
+            self.safely(self.verdicts.apply, done, moved - carried if carried else moved)
 
     def judge_alone(self, done: Pass) -> None:
         """With no optimizer to say what moves, leave out only what other passes train."""

@@ -60,9 +60,6 @@ class Shapes:
         """Whether a shape of this step or the last has not been audited."""
         return any(p.last >= self._context.ledger.step - 1 for p in self._pending.values())
 
-    def is_audited(self, shape: int) -> bool:
-        return shape in self._audited
-
     def audited(self, graph: Graph, opened: list[Gate]) -> None:
         """A pass has been audited, with these gates open for the first time."""
         if graph.shape not in self._audited:

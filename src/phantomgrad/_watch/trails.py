@@ -124,11 +124,11 @@ def calls(trace: Trace, module: str, *functions: str) -> bool:
 
 def is_optimizers(trace: Trace) -> bool:
     """Whether the line is in a method of an optimizer, or of a class that stands in for one."""
+    known = {(kind.__module__, kind.__qualname__) for kind in subclasses(Optimizer)}
     for code, _, module in trace:
         owner, _, method = code.co_qualname.split(".<locals>.<")[0].rpartition(".")
         if not owner or method == "zero_grad":
             continue
-        known = {(kind.__module__, kind.__qualname__) for kind in subclasses(Optimizer)}
         kind = getattr(sys.modules.get(module), owner, None)
         wraps = (
             hasattr(kind, "step") and hasattr(kind, "zero_grad") and not hasattr(kind, "forward")
