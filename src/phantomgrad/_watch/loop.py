@@ -69,7 +69,7 @@ class Loop:
         self.hears: int | None = get_ident()
         self._pass: Pass | None = None
         self._step: tuple[Step, FrameType] | None = None
-        self._is_ready = self._is_unscaling = False
+        self._is_ready = False
         self._scales: deque[tuple[int, Tensor]] = deque(maxlen=8)
         self._error: Finding | None = None
         self._overhead = 0.0
