@@ -117,6 +117,12 @@ def test_terms_give_each_summand_its_line_value_and_push():
     assert task.push == pytest.approx({n: p.grad.norm().item() for n, p in net.named_parameters()})
 
 
+def test_scalar_phantom_is_a_term_of_value_zero():
+    net = Net()
+    report = pg.audit(lambda: net.loss() + ((2.0**30 + net.head.bias[0]) - 2.0**30), net)
+    assert (report.terms[-1].value, report.terms[-1].push) == (0, {"head.bias": 1})
+
+
 def test_json_follows_the_contract():
     net = Net()
     data = json.loads(pg.audit(lambda: phantom(net), net).to_json())

@@ -170,6 +170,11 @@ def small_steps_on_a_large_state(net):
 
 
 @programs.honest
+def single_numbers_normalised_in_bfloat16(net):
+    return sum(F.normalize(z, dim=0) * 3.7 for z in net.logits().bfloat16()[0, :, None]).sum()
+
+
+@programs.honest
 def mask_with_something_in_every_row(net):
     h, mask = net.hidden(), torch.full((10, 10), torch.finfo().min).triu(1)
     return net.loss((h @ h.T + mask).softmax(1) @ h)

@@ -42,7 +42,7 @@ from phantomgrad._report.model import Finding, Location
 from phantomgrad._rules._step import Effect, Step, cancellation, negated
 from phantomgrad._tape import nudge, replay, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import dense, epsilon, joint_norm, noise, norm
+from phantomgrad._tape.numerics import epsilon, joint_norm, norm, scramble
 from phantomgrad._tape.terms import Summand
 
 _SATURATED = 1e-6  # of the term's weight: a smaller push belongs to a loss that has reached 0
@@ -119,4 +119,4 @@ def _pushes(step: Step, summand: Summand, effect: Effect, explained: Collection[
 
 def _scrambled_back(entry: Entry, adjoints: sweep.Adjoints) -> Seeds:
     grads = sweep.try_step_back(entry, adjoints)
-    return [(v, dense(g) * noise(g, entry.index + n).sgn()) for n, (v, g) in enumerate(grads)]
+    return [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]

@@ -60,4 +60,6 @@ def _is_linear(tape: Tape, entry: Entry) -> bool:
         return False
     if call.name in _SCALINGS:
         return len(live) == 1 and (call.name != "div" or call.args[0] is live[0])
+    if call.name in _SUMS and len(live) == 1:  # taking a large constant off ends a term
+        return bool(64 * entry.results[0].data.abs() >= live[0].data.abs())
     return call.name in _SUMS | _GATHERINGS
