@@ -105,7 +105,7 @@ def judge(edits: Sequence[Edit], losses: Losses) -> Iterator[Finding]:
         later = [e for e, k in zip(edits, kinds, strict=True) if k == "average"]
         divided = next((e for e in later if edits.index(e) > index), None)
         if kind == "clip":
-            yield _clipping(edit, edit.scale or (divided and 1 / _factor(divided)))
+            yield _clipping(edit, edit.scale or (1 / _factor(divided) if divided else None))
         elif edit.across_ranks:
             yield _note(edit, "gradients are combined across ranks")
         elif kind == "average":

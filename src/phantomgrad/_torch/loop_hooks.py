@@ -208,8 +208,8 @@ def _enlist(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     if next(reversed(before), None) != _HOOK_KEY or next(iter(after), None) != _HOOK_KEY:
         before[_HOOK_KEY], after[_HOOK_KEY] = _step_begins, _step_ends
-        before.move_to_end(_HOOK_KEY)
-        after.move_to_end(_HOOK_KEY, last=False)
+        before.move_to_end(_HOOK_KEY)  # type: ignore[attr-defined]
+        after.move_to_end(_HOOK_KEY, last=False)  # type: ignore[attr-defined]
 
 
 @uncompiled
@@ -330,7 +330,7 @@ def freeing_asked(may_free: Callable[[torch.UntypedStorage, FrameType], bool]) -
             return self
         return torch._C.StorageBase.resize_(self, size)  # type: ignore[attr-defined]
 
-    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
     try:
         yield
     finally:

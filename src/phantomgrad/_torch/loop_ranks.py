@@ -22,7 +22,8 @@ def is_distributed() -> bool:
 
 def store() -> Any:
     """A corner of the key-value store through which the ranks met."""
-    return dist.PrefixStore("phantomgrad", dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    return c10d.PrefixStore("phantomgrad", c10d._get_default_store())
 
 
 def collectives() -> int:
