@@ -91,7 +91,7 @@ class Step:
         """
         effect = self.effect(net)
         uncancelled = self.effect(gross) if effect else {}
-        floor = cancellation(grad for _, grad in net)
+        floor = cancellation(tensor for value, grad in net for tensor in (value.data, grad))
         return {
             name: part
             for name, part in effect.items()

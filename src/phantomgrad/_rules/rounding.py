@@ -50,12 +50,10 @@ from phantomgrad._tape.numerics import (
     dtype_name,
     epsilon,
     finite,
-    joint_norm,
     norm,
     same,
     scramble,
     single,
-    widen,
 )
 from phantomgrad._tape.suspect import Suspect
 from phantomgrad._tape.sweep import Visit
@@ -149,15 +147,8 @@ class Rounding:
             if effect:
                 if rounds:
                     yield self._finding(suspect, mask, effect)
-                elif self._pushes_in_float64(suspect, effect):
+                else:
                     yield silent_term.finding(self._step, cause.location, effect)
-
-    def _pushes_in_float64(self, suspect: Suspect, effect: Effect) -> bool:
-        """The gradient of a true constant, such as `x / abs(x)`, is only rounding error."""
-        tape, seed = self._step.tape, widen(suspect.through(suspect.still))
-        back = sweep.wide_back(tape.upstream([suspect.result]))
-        precise = self._step.by_name(sweep.pull_back(tape, [(suspect.result, seed)], back=back))
-        return joint_norm(map(finite, precise.values())) > 1e-6 * joint_norm(effect.values())
 
     def _narrow(self, suspects: list[Suspect], move: nudge.Nudge) -> list[Suspect]:
         """Keep what stands still under one more nudge."""
