@@ -102,6 +102,8 @@ def frame_of(site: Site) -> Frame:
     """The source span that a site was running."""
     code, _, module = site
     line, end_line, column, end_column = _position(site)
+    if column == end_column:  # a function's entry, which spans nothing
+        column = end_column = None
     return Frame(
         file=code.co_filename,
         line=line or code.co_firstlineno,

@@ -151,6 +151,30 @@ def swallowed_by_a_large_activation(net):
     return F.cross_entropy(z + ((big + net.head.bias) - big), net.y)  # here
 
 
+@programs.faulty("rounding", {"body.weight"})
+def variance_far_from_zero(net):
+    far = net.body.weight + 1e5
+    return net.loss() + (far.square().mean() - far.mean().square())  # here
+
+
+@programs.faulty("silent-term", {"body.bias"})
+def in_the_imaginary_part(net):
+    number = torch.complex(net.body.bias, net.body.bias) + 2.0**30 * 1j
+    return net.loss() + (number.imag - 2.0**30).sum()  # here
+
+
+@programs.faulty("rounding", {"body.bias"})
+def inside_a_branch(net):
+    branches = (lambda w: ((w + 2.0**30) - 2.0**30).sum(), lambda w: w.sum())
+    return net.loss() + torch.cond(net.x.sum() < 100, *branches, (net.body.bias,))  # here
+
+
+@programs.honest
+def variance_near_zero_in_bfloat16(net):
+    near = net.hidden().bfloat16() + 1
+    return net.loss() + (near.square().mean() - near.mean().square())
+
+
 @programs.honest
 def already_fitted(net):
     return F.cross_entropy(net.logits() + 25 * F.one_hot(net.y, 4), net.y)

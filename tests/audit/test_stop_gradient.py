@@ -1,4 +1,5 @@
 import copy
+import pickle
 import math
 
 import numpy as np
@@ -319,6 +320,51 @@ def bias_initialised_from_the_first_batch(net):
     return net.loss()
 
 
+@programs.faulty("stop-gradient", BODY)
+def deep_copied(net):
+    return net.loss(copy.deepcopy(net.hidden().detach()))  # here
+
+
+@programs.faulty("stop-gradient", BODY)
+def through_a_pickle(net):
+    stored = pickle.dumps(net.hidden())  # here
+    return net.loss(pickle.loads(stored))
+
+
+@programs.faulty("stop-gradient", BODY)
+def through_dlpack(net):
+    return net.loss(torch.from_dlpack(net.hidden().detach()))  # here
+
+
+@programs.faulty("stop-gradient", BODY)
+def through_bytes(net):
+    stored = bytearray(net.hidden().detach().numpy().tobytes())  # here
+    return net.loss(torch.frombuffer(stored, dtype=torch.float32).view(10, 8))
+
+
+@programs.faulty("stop-gradient", BODY)
+def sent_as_integers(net):
+    return net.loss(net.hidden().view(torch.int32).clone().view(torch.float32))  # here
+
+
+@programs.faulty("stop-gradient", {"head.bias"})
+def item_as_a_keyword(net):
+    return net.loss(torch.add(net.hidden(), net.x[:, :1], alpha=net.head.bias[0].item()))  # here
+
+
+@programs.faulty("stop-gradient", ALL)
+def focal_weight_of_a_binary_loss(net):
+    logits, target = net.logits(), F.one_hot(net.y, 4).float()
+    weight = (logits.sigmoid() - target).square().detach()  # here
+    return F.binary_cross_entropy_with_logits(logits, target, weight)
+
+
+@programs.faulty("stop-gradient", ALL)
+def class_weights_from_the_predictions(net):
+    logits = net.logits()
+    return F.cross_entropy(logits, net.y, weight=1 / logits.softmax(1).mean(0).detach())  # here
+
+
 @programs.honest
 def detached_maximum(net):
     z = net.logits()
@@ -385,6 +431,13 @@ def logging_beside_computed_constants(net):
     print(history, h)
     noise = torch.from_numpy(np.random.default_rng(0).normal(size=(10, 8))).float()
     return net.loss(h / math.sqrt(7) + noise)
+
+
+@programs.honest
+def activations_saved_beside_loaded_data(net):
+    hidden, data = net.hidden(), pickle.dumps(torch.randn(10, 8))
+    pickle.dumps(hidden)
+    return net.loss(hidden * pickle.loads(data) * (hidden.view(torch.int32) < 0))
 
 
 @programs.honest

@@ -72,6 +72,17 @@ def idle_head_keeps_its_gradient(faulty):
 
 
 @fault("stale-gradient", "0.weight")
+def frozen_layer_keeps_a_gradient_of_zeros(faulty):
+    optimizer = adam(model := mlp())
+    for step, batch in enumerate(batches()):
+        model[0].requires_grad_(step < 6)
+        optimizer.zero_grad(set_to_none=not faulty)  # culprit
+        loss_of(model, batch).backward()
+        optimizer.step()
+    return model
+
+
+@fault("stale-gradient", "0.weight")
 def stepped_twice(faulty):
     optimizer = sgd(model := mlp())
     scaler = torch.amp.GradScaler("cpu")

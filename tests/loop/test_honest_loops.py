@@ -208,10 +208,19 @@ def layer_frozen_and_thawed_on_the_way():
     optimizer = adam(model := mlp())
     for step, batch in enumerate(batches(18)):
         model[0].requires_grad_(not 6 <= step < 12)
-        optimizer.zero_grad(set_to_none=False)
-        loss_of(model, batch).backward()
-        optimizer.step()
+        train_step(model, optimizer, batch)
     return model
+
+
+@honest()
+def input_optimized_through_a_model_that_is_not_frozen():
+    model, picture = mlp(), torch.randn(4, 8, requires_grad=True)
+    optimizer = torch.optim.Adam([picture], lr=0.1)
+    for _ in range(12):
+        optimizer.zero_grad()
+        model(picture.tanh()).square().mean().backward()
+        optimizer.step()
+    return [picture]
 
 
 @honest()

@@ -1,4 +1,4 @@
-"""Link numbers that leave torch, by `.item()`, `.tolist()` or NumPy, to those that come back."""
+"""Link numbers that leave torch, as Python's, NumPy's or plain bytes, to those that come back."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from phantomgrad._record import flow
 from phantomgrad._record.ledger import Ledger
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Call, Value, call_of
-from phantomgrad._tape.numerics import is_continuous
+from phantomgrad._tape.numerics import is_continuous, same
 
 _REMEMBERED = 256  # escapes; an older one is found only by its exact number
 _TELLING_DIGITS = 10  # a number this long does not recur by chance
@@ -36,6 +36,7 @@ class Escapes:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._recent: deque[Escape] = deque(maxlen=_REMEMBERED)
+        self._stored: deque[Escape] = deque(maxlen=_REMEMBERED)
         self._by_number: dict[float, Escape] = {}
         self.count = 0
 
@@ -50,31 +51,52 @@ class Escapes:
 
     def link_scalar(self, call: Call) -> Call:
         """The call, made to depend on the live value behind one of its Python numbers, if any."""
-        for place, arg in enumerate(() if call.random or len(call.writes) > 1 else call.args):
+        if call.random or len(call.writes) > 1:
+            return call
+        arguments = dict(enumerate(call.args)) | call.kwargs
+        for place, arg in arguments.items():
             if type(arg) is float and (scalar := self._scalar(arg)) is not None:
-                args = list(call.args)
-                return call_of(synthetic.with_scalar, scalar, call.op, place, args, call.kwargs)
+                return call_of(synthetic.with_scalar, scalar, call.op, place, arguments)
         return call
 
     def link_tensor(self, entered: Tensor) -> None:
         """Bind a tensor just made from Python or NumPy data to the live value behind it, if any."""
-        if (value := self._tensor(entered)) is not None:
+        self._bind(entered, self._tensor(entered))
+
+    def store(self, value: Value) -> None:
+        """A value's bytes have been taken: to be saved or copied, or to be seen as integers."""
+        trace = self._ledger.trace
+        self._stored.append(Escape(self._ledger.memory.hold(value), None, trace, ()))
+
+    def link_bytes(self, entered: Tensor) -> None:
+        """Bind a tensor just made from bytes to the stored value that it is a copy of, if any."""
+        if not self._stored or not is_continuous(entered) or self._ledger.may_be_live(entered):
+            return
+        data = entered.detach()
+        for escape in reversed(self._stored):
+            left = escape.value.data
+            alike = (left.dtype, left.device, left.layout) == (data.dtype, data.device, data.layout)
+            if alike and same(left, data) and _is_telling(data):
+                self._bind(entered, self._assemble(data, [(None, escape)]))
+                return
+
+    def _bind(self, entered: Tensor, value: Value | None) -> None:
+        if value is not None:
             memory = self._ledger.memory
             memory.write(entered, memory.hold(value), self._ledger.trace)
             memory.bind(entered, value)
 
     def _scalar(self, number: float) -> Value | None:
-        same = self._by_number.get(number)
+        equal = self._by_number.get(number)
         computed = _digits(number) >= _COMPUTED_DIGITS
-        if same is None:
+        data = torch.tensor(number, dtype=torch.float64, device="cpu")
+        if equal is None:
             candidates = [e for e in self._recent if computed or e.number == number]
             feeding = self._feeding(candidates)
-            same = next((escape for escape in feeding if escape.number == number), None)
-            if same is None:
-                data = torch.tensor(number, dtype=torch.float64, device="cpu")
+            equal = next((escape for escape in feeding if escape.number == number), None)
+            if equal is None:
                 return self._derive(data, feeding) if feeding else None
-        data = torch.tensor(number, dtype=torch.float64, device="cpu")
-        return self._assemble(data, [(None, same)])
+        return self._assemble(data, [(None, equal)])
 
     def _tensor(self, entered: Tensor) -> Value | None:
         if not is_continuous(entered) or not entered.numel():

@@ -34,10 +34,14 @@ class Events:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        notices: list[tuple[type, str, Callable[..., None]]] = [
+        notices: list[tuple[object, str, Callable[..., None]]] = [
             (Tensor, "__float__", self._left),
             (Tensor, "tolist", self._left),
             (Tensor, "numpy", self._exposed),
+            (Tensor, "__dlpack__", self._left),
+            (Tensor, dispatch.HAND_OVER_STORAGE, self._stored),
+            (torch, "frombuffer", self._entered),
+            (*dispatch.FROM_DLPACK, self._entered),
             (Tensor, "data_ptr", self._pointed_at),
             (Tensor, "detach_", self._detached),
             (Tensor, "register_hook", self._hooked),
@@ -109,6 +113,14 @@ class Events:
     def _left(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
             self._escapes.leave(value)
+
+    def _stored(self, _: object, tensor: Tensor) -> None:
+        if value := self._live(tensor):
+            self._escapes.store(value)
+
+    def _entered(self, tensor: Tensor, *_: object) -> None:
+        if self._escapes.count:
+            self._escapes.link_tensor(tensor)
 
     def _exposed(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):

@@ -133,7 +133,8 @@ class Operations:
         if dispatch.is_collective(invocation.op):
             self._exchange(name, invocation.tensors)
         elif name not in operators.SHAPE_ONLY and name not in operators.REBINDING:
-            numbers = self._escapes.count and any(type(arg) is float for arg in invocation.args)
+            arguments = (*invocation.args, *invocation.kwargs.values())
+            numbers = self._escapes.count and float in map(type, arguments)
             if numbers or any(map(ledger.may_be_live, invocation.tensors)):
                 self._locate()
                 call = self._call(invocation.returning())
@@ -206,6 +207,17 @@ class Operations:
                 self._escapes.link_tensor(outputs[0])
         elif name in operators.REBINDING:
             memory.unbind(outputs[0])
+            if name == "set":
+                self._escapes.link_bytes(outputs[0])
+        elif (
+            name == "view"
+            and outputs[0].dtype != invocation.tensors[0].dtype
+            and not (call and is_continuous(outputs[0]))
+        ):
+            if call is None:
+                self._escapes.link_bytes(outputs[0])
+            else:
+                self._escapes.store(call.inputs[0])
         elif call and any(v.live for v in call.inputs) and any(map(is_continuous, outputs)):
             self._append(invocation, call, outputs)
         elif call is not None and _makes_mask(call) and not invocation.written:

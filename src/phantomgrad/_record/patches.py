@@ -7,8 +7,8 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def patched(owner: type, name: str, replacement: object) -> Iterator[None]:
-    """Set `owner.name`, and afterwards put back exactly what the class itself held."""
+def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
+    """Set `owner.name`, and afterwards put back exactly what the class or module itself held."""
     original = vars(owner).get(name, _ABSENT)
     setattr(owner, name, replacement)
     try:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from phantomgrad._frames import locate
 from phantomgrad._report.model import SEVERITIES, Finding, Report, Unchecked
 from phantomgrad._rules import _terms, gradient_hook, recompute, silent_term
+from phantomgrad._rules._cancellation import Cancellation
 from phantomgrad._rules._compiled import Compiled
 from phantomgrad._rules._step import Check, Step, line_of
 from phantomgrad._rules.precision import Precision
@@ -16,12 +17,12 @@ from phantomgrad._tape.sweep import Sweep
 
 
 def examine(step: Step) -> Report:
-    rounding = Rounding(step)
+    rounding, cancellation = Rounding(step), Cancellation(step)
     checks: list[Check] = [rounding, StopGradient(step), WrongBackward(step), Precision(step)]
     checks.append(Compiled(step))
     sweep = Sweep(step.tape, step.backward)
     for visit in sweep:
-        for check in checks:
+        for check in (*checks, cancellation):
             check.visit(visit)
     items = list(recompute.check(step, sweep))
     blind_spots = list(_blind_spots(step, sweep))
@@ -32,6 +33,8 @@ def examine(step: Step) -> Report:
     findings = [item for item in items if isinstance(item, Finding)]
     summands = terms.split(step.tape)
     explained = {name for finding in findings for name in finding.params} | rounding.cancelled
+    findings += cancellation.conclude(explained)
+    explained.update(name for finding in findings for name in finding.params)
     findings += silent_term.check(step, summands, rounding.unmoved, explained)
     lines = {(finding.file, finding.line) for finding in findings}
     items += [spot for spot in blind_spots if (spot.file, spot.line) not in lines]

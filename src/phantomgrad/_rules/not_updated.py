@@ -9,7 +9,8 @@ Step after step, `backward` gives a parameter a gradient and its values stay as 
 - its optimizer never steps, or its learning rate is always 0;
 - it is made anew for each forward pass.
 
-If it does move later in the run, the finding is withdrawn.
+If it does move later in the run, the finding is withdrawn. A model whose input alone is optimized,
+as in style transfer, is no finding.
 
 ## Why it matters
 

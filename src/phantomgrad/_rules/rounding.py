@@ -4,7 +4,9 @@
 
 A result that stays bit-identical when the weights move, although its operand moves and gradient
 flows through it to a parameter. To count, the lost part must be multiplied up again later, or be
-swallowed whole by something far larger. Ordinary rounding error, in any dtype, is no finding.
+swallowed whole by something far larger. Also a difference of large numbers, such as
+`E[x²] - E[x]²`, that is mostly rounding error and blurs the whole loss. Ordinary rounding error, in
+any dtype, is no finding.
 
 ## Why it matters
 
@@ -50,6 +52,7 @@ from phantomgrad._tape.numerics import (
     dtype_name,
     epsilon,
     finite,
+    is_continuous,
     norm,
     same,
     scramble,
@@ -197,7 +200,7 @@ class Rounding:
         shown = finite(operands[0].data).abs() if operands else 1
         place = int((suspect.through(mask).abs() * (shown + 1e-9)).flatten().argmax())
         size = abs(complex(dense(result.data).flatten()[place])) or max(
-            norm(finite(value.data), math.inf) for value in entry.call.inputs
+            norm(finite(v.data), math.inf) for v in entry.call.inputs if is_continuous(v.data)
         )
         spacing = epsilon([result.data]) * 2.0 ** (math.frexp(size)[1] - 1)
         why = "this operation loses the change inside, and passes the gradient on all the same"

@@ -32,6 +32,7 @@ def loss_fn():
 """
 
 import functools
+import math
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -46,6 +47,7 @@ from phantomgrad._tape.numerics import epsilon, joint_norm, norm, scramble
 from phantomgrad._tape.terms import Summand
 
 _SATURATED = 1e-6  # of the term's weight: a smaller push belongs to a loss that has reached 0
+_PLAIN_CHANGE = 2.0**-5  # every dtype from bfloat16 up would show this in a term near 1
 
 
 def finding(step: Step, location: Location, effect: Effect) -> Finding:
@@ -81,7 +83,7 @@ def check(
             if value in wanted and not torch.equal(result, value.data)
         }
         quiet = [s for s in quiet if all(value not in moved for value, _ in s.seeds)]
-    for summand in (s for s in quiet if _is_constant_in_float64(step, s)):
+    for summand in (s for s in quiet if not _only_saturates(step, s)):
         effect = step.effect(negated(summand.seeds))
         gross = step.by_name(sweep.pull_back(step.tape, summand.seeds, back=_scrambled_back))
         floor = cancellation(
@@ -91,8 +93,8 @@ def check(
             yield finding(step, locate(summand.trace), effect)
 
 
-def _is_constant_in_float64(step: Step, summand: Summand) -> bool:
-    """A term that only saturates, like a fitted cross entropy, is not."""
+def _only_saturates(step: Step, summand: Summand) -> bool:
+    """Whether float64 shows a change, and a slight one, as it does for a fitted cross entropy."""
     wanted = {value for value, _ in summand.seeds}
     entries = step.tape.upstream(wanted, masks=True)
 
@@ -106,7 +108,9 @@ def _is_constant_in_float64(step: Step, summand: Summand) -> bool:
             if v in wanted
         ]
 
-    return all(map(torch.equal, *(values_at(move) for move in nudge.FAR)))
+    changes = map(torch.sub, *(values_at(move) for move in nudge.FAR))
+    change = max((norm(part, math.inf) for part in changes), default=0.0)
+    return math.isnan(change) or 0 < change < _PLAIN_CHANGE
 
 
 def _pushes(step: Step, summand: Summand, effect: Effect, explained: Collection[str]) -> bool:

@@ -9,7 +9,9 @@ A parameter's `.grad` still holds something from before, and an optimizer applie
 - another optimizer's loss passed through the parameter, as a generator's does through a
   discriminator, and what it left there was not cleared;
 - a skipped step, the tail of an epoch or a measurement left its gradient behind, so that one step
-  applies more backward passes than the steps around it. That evidence makes only a warning.
+  applies more backward passes than the steps around it. That evidence makes only a warning;
+- a frozen parameter keeps a `.grad` of zeros, so momentum and weight decay go on moving it. That is
+  a warning too.
 
 Accumulation over microbatches between two steps is not a finding.
 
@@ -102,6 +104,21 @@ def carried(location: Location, parameters: Sequence[Affected], passes: int, usu
         help="call `zero_grad()` wherever a gradient is not going to be applied",
         affected=tuple(parameters),
         evidence={"passes": passes, "usual_passes": usual},
+    )
+
+
+def frozen(location: Location, parameters: Sequence[Affected]) -> Finding:
+    """A step moves parameters that no longer require grad."""
+    return Finding(
+        rule=RULE,
+        severity="warning",
+        location=location,
+        message="frozen parameters keep a gradient of zeros, and the optimizer goes on moving them",
+        label="`.grad` is zeroed, and not removed",
+        why="an optimizer applies momentum and weight decay wherever `.grad` is not None",
+        proof="they do not require grad, their gradient is 0, and the step changed them",
+        help="clear gradients with `zero_grad(set_to_none=True)`, which is the default",
+        affected=tuple(parameters),
     )
 
 

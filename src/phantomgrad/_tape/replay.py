@@ -1,6 +1,7 @@
 """Run recorded calls again, forward and backward, on copies of whatever they would change."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -91,7 +92,14 @@ def backward(entry: Entry, adjoints: Sequence[Tensor | None]) -> list[Tensor | N
         return tensors_in(dispatch.call_with_result(call.op, *bind(call, tensors), answer))
 
     evaluate = reuse_results if _can_reuse_results(entry) else run
-    return differentiate(call, recorded_inputs(call), adjoints, evaluate)
+    try:
+        return differentiate(call, recorded_inputs(call), adjoints, evaluate)
+    except RuntimeError:
+        # Some operators refuse a derivative that they have, as the losses do for their `weight`.
+        parts = dispatch.decomposition(call.op)
+        if parts is None or all(value.tracked for value in call.inputs if value.live):
+            raise
+        return differentiate(dataclasses.replace(call, op=parts), recorded_inputs(call), adjoints)
 
 
 def _can_reuse_results(entry: Entry) -> bool:

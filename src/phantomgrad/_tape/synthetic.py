@@ -98,19 +98,24 @@ def unknown_results(results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
     return [unknown(r, *sources) if is_continuous(r) else r for r in results]
 
 
-def with_scalar(scalar: Tensor, op: Op, place: int, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """An operator whose argument at `place` is a Python number that came from a tensor."""
+def with_scalar(scalar: Tensor, op: Op, place: int | str, arguments: dict[int | str, Any]) -> Any:
+    """An operator whose argument at `place` is a Python number that came from a tensor.
 
-    def at(number: float, given: list[Any]) -> Tensor:
-        copies = substitute(given, Tensor, torch.clone)
-        return tensors_in(op(*copies[:place], number, *copies[place + 1 :], **kwargs))[0]
+    `arguments` has the positional ones under their numbers, and the rest under their names.
+    """
+
+    def at(number: float, given: dict[int | str, Any]) -> Tensor:
+        copies = substitute(given, Tensor, torch.clone) | {place: number}
+        args = [item for key, item in copies.items() if isinstance(key, int)]
+        kwargs = {key: item for key, item in copies.items() if isinstance(key, str)}
+        return tensors_in(op(*args, **kwargs))[0]
 
     number = float(scalar.detach())
-    result = at(number, args)
+    result = at(number, arguments)
     if not scalar.requires_grad:
         return result
     step = 2.0**-10 * (abs(number) or 1.0)
-    wide = substitute(args, Tensor, lambda tensor: widen(tensor.detach()))
+    wide = substitute(arguments, Tensor, lambda tensor: widen(tensor.detach()))
     slope = (at(number + step, wide) - at(number - step, wide)) / (2 * step)
     return result + ((scalar - scalar.detach()).to(slope) * slope).to(result.dtype)
 

@@ -7,13 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 Op = Callable[..., Any]
 
 WRAP_AS_SUBCLASS = "_make_subclass"
 """The static method of `Tensor` by which `nn.Parameter(data)` makes its result."""
+HAND_OVER_STORAGE = "_typed_storage"
+"""The method of `Tensor` by which `pickle`, `torch.save` and `deepcopy` get at its bytes."""
+FROM_DLPACK = torch._C, "_from_dlpack"
+"""The function behind `torch.from_dlpack`, under whatever name that was imported."""
 
 
 class Mode(TorchDispatchMode):
@@ -168,6 +174,13 @@ def without_out(op: Op) -> Op | None:
         if [(a.name, str(a.type)) for a in other._schema.arguments] == wanted:  # type: ignore[attr-defined]
             return other
     return None
+
+
+def decomposition(op: Op) -> Op | None:
+    """A built-in operator written in simpler ones, if torch has that."""
+    if not isinstance(op, torch._ops.OpOverload) or op not in decomposition_table:
+        return None
+    return lambda *args, **kwargs: tree_leaves(decomposition_table[op](*args, **kwargs))
 
 
 def is_wrapper(tensor: Tensor) -> bool:

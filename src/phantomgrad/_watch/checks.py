@@ -11,6 +11,7 @@ from phantomgrad._watch.accumulation import Accumulation
 from phantomgrad._watch.audits import Audits
 from phantomgrad._watch.context import Context, Step
 from phantomgrad._watch.copies import Copies
+from phantomgrad._watch.frozen import Frozen
 from phantomgrad._watch.gradients import Gradients
 from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.idle import Idle
@@ -38,6 +39,7 @@ class Checks:
         self.replicas = Replicas(context)
         self.verdicts = Verdicts(context)
         self._accumulation = Accumulation(context)
+        self._frozen = Frozen(context)
         self._progress = Progress(context)
         self._rows = Rows(context)
         self._windows = Windows(context)
@@ -102,6 +104,7 @@ class Checks:
         safely(self._accumulation.before_step, applied)
         if self._context.scrutiny.is_close:
             safely(self._rows.before_step, step)
+            safely(self._frozen.before_step, step)
         safely(self._progress.before_step, step)
         safely(self.replicas.before_step, step, applied)
 
@@ -136,6 +139,7 @@ class Checks:
         safely(self._progress.after_step, step)
         if self._context.scrutiny.is_close:
             safely(self._rows.after_step, step)
+            safely(self._frozen.after_step, step, self.gradients.zeroed_at)
         safely(self.idle.after_step, step)
         safely(self.copies.after_step, step.groups)
         safely(self.gradients.spend, step.groups)

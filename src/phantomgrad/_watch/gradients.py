@@ -59,6 +59,8 @@ class Gradients:
         self._looks: weakref.WeakKeyDictionary[Weight, int] = weakref.WeakKeyDictionary()
         self._discards = Discards(context)
         self._edits = GradientEdits(context)
+        self.zeroed_at: Trace = ()
+        """Where a gradient was last seen to be cleared in place."""
         self.passes: list[Pass] = []
         """The passes of this step, and earlier ones that no step has applied yet."""
 
@@ -214,6 +216,7 @@ class Gradients:
             is_zero = values.norm(values.take(gradient)) == 0
             if is_zero and trail:
                 self._clearing.add(trail[-1].line)
+                self.zeroed_at = trail[-1].trace
             held.version = version_of(gradient)
             return is_zero
         return is_written or any(touch.line in self._clearing for touch in trail)

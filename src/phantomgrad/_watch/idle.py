@@ -112,7 +112,7 @@ class Idle:
 
     def _judge(self, done: Pass) -> None:
         """Give a reason to each weight that has waited long enough, unless it has moved."""
-        owners = self._owners()
+        owners, trains_inputs = self._owners(), self._trains_inputs(done)
         for weight, tensor in alive(list(self._waits)):
             wait = self._waits[weight]
             if wait.count < _FEWEST_STEPS:
@@ -123,7 +123,7 @@ class Idle:
                 self.by_hand |= weight in owners and not any(m.steps for m in self._movers)
                 if weight.is_trainable:
                     self._context.ledger.skip(_BY_HAND, done.location, wait.first.step)
-            elif self._is_meant_to_train(weight, done):
+            elif self._is_meant_to_train(weight, done) and (weight in owners or not trains_inputs):
                 wait.reason = self._reason(weight, owners, done)
         self._report()
 
@@ -134,6 +134,16 @@ class Idle:
         if weight.name is None:
             names.assign(self._context.weights)
         return self._last is not None and (weight.in_module or weight.shape in ((), (1,)))
+
+    def _trains_inputs(self, done: Pass) -> bool:
+        """Whether only what goes into the model is optimized, as in style transfer or inversion."""
+        names.assign(self._context.weights)
+        held = {weight: use for weight, use in done.first_uses.items() if weight.in_optimizer}
+        return (
+            self._last is not None
+            and min(held.values(), default=None) == min(done.first_uses.values())
+            and not any(weight.in_module for weight in self._context.weights if weight.in_optimizer)
+        )
 
     def _owners(self) -> dict[Weight, Mover]:
         live = [(mover, mover.optimizer()) for mover in self._movers]
