@@ -1,6 +1,6 @@
 import copy
-import pickle
 import math
+import pickle
 
 import numpy as np
 import pytest

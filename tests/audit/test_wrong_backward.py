@@ -47,12 +47,47 @@ def bare_sine(u: torch.Tensor) -> torch.Tensor:
     return u.sin()
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(u):
+        return torch.from_numpy(np.tanh(u.detach().numpy()))
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (1 - ctx.saved_tensors[0].square()) / 2
+
+
+halved = Halved.apply
+bound_tanh = function(in_numpy(np.tanh), lambda u, g: g / u.cosh().square())
+bound_reversal = function(lambda u: u, lambda u, g: -g)
 right_sine, wrong_sine = library_operator("right", torch.cos), library_operator("wrong", torch.sin)
 
 
 @programs.faulty(RULE, BODY, "gradient reversal")
 def reversal(net):
     return net.loss(function(lambda u: u.view_as(u), lambda u, g: -g)(net.hidden()))  # here
+
+
+@programs.faulty(RULE, BODY)
+def bound_at_import(net):
+    return net.loss(halved(net.hidden()))  # here
+
+
+@programs.faulty(RULE, BODY, "gradient reversal")
+def bound_at_import_and_returns_its_input(net):
+    return net.loss(bound_reversal(net.hidden()))  # here
+
+
+@programs.honest
+def bound_at_import_and_called_in_a_loop(net):
+    hidden = net.hidden()
+    for _ in range(3):
+        hidden = bound_tanh(hidden)
+    return net.loss(hidden)
 
 
 @programs.faulty(RULE, BODY, "a straight-through estimator")

@@ -77,7 +77,9 @@ def test_tracing_keeps_every_probe(backend):
 
 
 def test_inductor_with_unsafe_math_cancels_every_probe():
-    assert verdicts(Setting("inductor", options=(UNSAFE_MATH,))) == {"cancelled"}
+    # In a process of its own: loading such a kernel makes the processor flush subnormals to zero.
+    row = survey.measure(Setting("inductor", options=(UNSAFE_MATH,)), timeout=600)
+    assert set(row.verdicts.values()) == {"cancelled"}, row.reason
 
 
 def test_xla_cancels_only_constants_that_it_can_see():

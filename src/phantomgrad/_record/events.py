@@ -1,4 +1,4 @@
-"""Record what no dispatch mode is told of: hooks, custom functions, and numbers leaving torch."""
+"""Record what no dispatch mode is told of: hooks, and numbers leaving torch."""
 
 import contextlib
 import functools
@@ -13,7 +13,6 @@ from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
-from phantomgrad._record import functions
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.ledger import Ledger
 from phantomgrad._record.operations import Operations
@@ -55,8 +54,6 @@ class Events:
             wrap = self._noticing(getattr(Tensor, dispatch.WRAP_AS_SUBCLASS), self._wrapped)
             stack.enter_context(patched(Tensor, dispatch.WRAP_AS_SUBCLASS, staticmethod(wrap)))
             stack.enter_context(patched(Tensor, "data", self._noticing_assignment()))
-            apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
-            stack.enter_context(patched(graph.FUNCTION_BASE, "apply", apply))
             yield
 
     def listening(self) -> bool:
@@ -153,21 +150,3 @@ class Events:
         self._ledger.saving.setdefault(
             hooks.pack_hook, Hazard("recomputed", self._ledger.trace, [])
         )
-
-    def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ledger, opening = self._ledger, None
-        if self.listening():
-            casts = functions.autocast_settings()
-            with self.event():
-                opening = functions.enter(ledger, function, args, kwargs, casts)
-        if opening is None:
-            return graph.apply_function(function, args, kwargs)
-        escapes, collectives = self._escapes.count, len(self._operations.collectives)
-        with functions.running(ledger, opening):
-            result = graph.apply_function(function, args, kwargs)
-        if not ledger.failure:
-            with self.event():
-                seen = self._escapes.count == escapes
-                local = len(self._operations.collectives) == collectives
-                functions.leave(ledger, opening, result, seen=seen, local=local)
-        return result

@@ -1,7 +1,7 @@
 """The tape as it is being written, and how the user's tensors and graph map onto it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -55,6 +55,7 @@ class Ledger:
         self.saving: dict[object, Hazard] = {}
         """The results whose saved tensors go through each pack hook, as under checkpointing."""
         self.watches = Watches(self.memory)
+        self._deferred: tuple[Callable[[], None], Callable[[], bool]] | None = None
         # FSDP frees a parameter's storage under it once the layer has run.
         self._sharded = (
             "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
@@ -67,6 +68,16 @@ class Ledger:
         self.watches = Watches(self.memory)
         for table in (self.entries, self.owners, self.boundaries, self.hazards, self.saving):
             table.clear()
+
+    def defer(self, work: Callable[[], None], until: Callable[[], bool]) -> None:
+        """Do `work` before the first tensor is read once `until` holds."""
+        self._deferred = work, until
+
+    def settle(self, *, is_due: bool = False) -> None:
+        if self._deferred is not None and (is_due or self._deferred[1]()):
+            (work, _), self._deferred, trace = self._deferred, None, self.trace
+            work()
+            self.trace = trace
 
     def check_budget(self) -> None:
         if self._budget is not None and self.memory.bytes_held > self._budget:
@@ -93,6 +104,7 @@ class Ledger:
         return Value(tensor.detach())
 
     def may_be_live(self, tensor: Tensor) -> bool:
+        self.settle()
         if tensor.requires_grad or self.memory.binding(tensor):
             return True
         block = self.memory.find(tensor)
@@ -100,6 +112,7 @@ class Ledger:
 
     def read(self, tensor: Tensor) -> Value:
         """The value in a tensor now."""
+        self.settle()
         if not is_continuous(tensor):
             binding = self.memory.binding(tensor)
             is_mask = binding is not None and self.memory.is_current(tensor, binding)
@@ -149,6 +162,7 @@ class Ledger:
 
     def current(self, tensor: Tensor) -> Value:
         """The value in a tensor now, whatever autograd takes it for."""
+        self.settle()
         binding = self.memory.binding(tensor)
         if binding is not None and self.memory.is_current(tensor, binding):
             return binding.value

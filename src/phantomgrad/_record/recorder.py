@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad import _frames
+from phantomgrad._record.applies import Applies
 from phantomgrad._record.compiled import CompiledCalls
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.events import Events
@@ -26,11 +27,13 @@ class Recorder:
         escapes = Escapes(self.ledger)
         self.operations = Operations(self.ledger, escapes, undo)
         self.events = Events(self.ledger, escapes, self.operations)
+        self._applies = Applies(self.ledger, escapes, self.operations, self.events)
         self.compiled = CompiledCalls(self.ledger, self.events, self.operations.mode, undo)
         self._installed = contextlib.ExitStack()
 
     def start(self) -> None:
         self._installed.enter_context(self.events.installed())
+        self._installed.enter_context(self._applies.installed())
         handler = functools.partial(self.compiled.call, self.paused)
         self._installed.enter_context(dynamo.intercepting(handler, self.paused))
         self._installed.enter_context(self.operations.installed())

@@ -22,7 +22,8 @@ def examine(step: Step) -> Report:
     checks.append(Compiled(step))
     sweep = Sweep(step.tape, step.backward)
     for visit in sweep:
-        for check in (*checks, cancellation):
+        cancellation.visit(visit)
+        for check in checks:
             check.visit(visit)
     items = list(recompute.check(step, sweep))
     blind_spots = list(_blind_spots(step, sweep))

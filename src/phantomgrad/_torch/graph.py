@@ -1,5 +1,6 @@
 """The autograd graph: nodes, hook tables and custom functions."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,13 +10,25 @@ from torch.autograd.graph import Node
 
 HookTable = dict[int, Callable[..., Any]]
 
-FUNCTION_BASE: type = torch.autograd.function._SingleLevelFunction
-"""`Function.apply` ends in `super().apply`, so an `apply` set here sees every call."""
+_BASE: type = torch.autograd.function._SingleLevelFunction
+
+APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
+"""From torch 2.14 on, an `apply` that was looked up earlier runs no Python before `forward`."""
+APPLY_OWNER: type = torch.autograd.Function if APPLY_IS_NATIVE else _BASE
+"""Where to set an `apply` that sees calls. Before 2.14, every call ends in `super().apply`."""
+FUNCTION_TYPE: type = torch.autograd.function.FunctionMeta
+NODE_TYPE = "_backward_cls"
+"""The attribute that each `apply` looks up on its function, just before it looks up `forward`."""
 
 
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What `apply` on `FUNCTION_BASE` does when nothing is set there."""
-    return super(FUNCTION_BASE, function).apply(*args, **kwargs)  # type: ignore[arg-type]
+    """What `apply` on `APPLY_OWNER` does when nothing is set there."""
+    return super(_BASE, function).apply(*args, **kwargs)  # type: ignore[arg-type]
+
+
+def is_context(argument: object) -> bool:
+    """Whether this is the `ctx` that a custom function's forward may get first."""
+    return isinstance(argument, torch.autograd.function.BackwardCFunction)
 
 
 def walk(nodes: Iterable[Node | None]) -> Iterator[Node]:

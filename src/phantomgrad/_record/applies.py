@@ -1,0 +1,108 @@
+"""Notice each call of a `torch.autograd.Function`, of which no dispatch mode is told."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from phantomgrad._record import functions
+from phantomgrad._record.escapes import Escapes
+from phantomgrad._record.events import Events
+from phantomgrad._record.ledger import Ledger
+from phantomgrad._record.operations import Operations
+from phantomgrad._record.patches import patched
+from phantomgrad._tape.model import tensors_in
+from phantomgrad._torch import graph
+
+
+class Applies:
+    """Wraps `apply`. A native one that was bound before that is caught at its `forward`."""
+
+    def __init__(
+        self, ledger: Ledger, escapes: Escapes, operations: Operations, events: Events
+    ) -> None:
+        self._ledger, self._escapes = ledger, escapes
+        self._operations, self._events = operations, events
+        self._announced: type | None = None
+        self._unannounced: type | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        def look_up(function: type, name: str) -> Any:
+            return self._look_up(function, name)
+
+        with contextlib.ExitStack() as stack:
+            apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
+            stack.enter_context(patched(graph.APPLY_OWNER, "apply", apply))
+            if graph.APPLY_IS_NATIVE:
+                stack.enter_context(patched(graph.FUNCTION_TYPE, "__getattribute__", look_up))
+            yield
+
+    def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = functools.partial(graph.apply_function, function, args, kwargs)
+        if not self._events.listening():
+            return run()
+        self._announced = function
+        result, leave = self._bracket(function, args, kwargs, run, torch.is_grad_enabled())
+        leave()
+        return result
+
+    def _look_up(self, function: type, name: str) -> Any:
+        found = type.__getattribute__(function, name)
+        if name == graph.NODE_TYPE and self._events.listening():
+            self._unannounced = None if function is self._announced else function
+            self._announced = None
+        elif name == "forward" and function is self._unannounced:
+            self._unannounced = None
+            return functools.partial(self._forward, function, found)
+        return found
+
+    def _forward(
+        self, function: type, forward: Callable[..., Any], *given: Any, **kwargs: Any
+    ) -> Any:
+        """The results get their node only after this returns, so the bracket is closed later."""
+        caller, ledger = sys._getframe(1), self._ledger
+        ledger.settle(is_due=True)
+        has_context = bool(given) and graph.is_context(given[0])
+        run = functools.partial(forward, *given, **kwargs)
+        result, leave = self._bracket(function, given[has_context:], kwargs, run, True)
+        outputs, instruction = tensors_in(result), caller.f_lasti
+
+        def is_applied() -> bool:
+            makers = (graph.function_of(output.grad_fn) for output in outputs)
+            return caller.f_lasti != instruction or function in makers
+
+        # In the place of an input that comes back untouched, `apply` returns a view of its own.
+        if not any(output is tensor for output in outputs for tensor in tensors_in(given)):
+            ledger.defer(leave, until=is_applied)
+        return result
+
+    def _bracket(
+        self,
+        function: type,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run: Callable[[], Any],
+        with_grad: bool,
+    ) -> tuple[Any, Callable[[], None]]:
+        """The result of `run`, and a function that puts the end of the call on the tape."""
+        ledger, collectives, opening = self._ledger, self._operations.collectives, None
+        casts = functions.autocast_settings()
+        with self._events.event(), torch.set_grad_enabled(with_grad):
+            opening = functions.enter(ledger, function, args, kwargs, casts)
+        if opening is None:
+            return run(), lambda: None
+        escapes, exchanges = self._escapes.count, len(collectives)
+        with functions.running(ledger, opening):
+            result = run()
+        seen, local = self._escapes.count == escapes, len(collectives) == exchanges
+
+        def leave() -> None:
+            if not ledger.failure:
+                with self._events.event():
+                    functions.leave(ledger, opening, result, seen=seen, local=local)
+
+        return result, leave
