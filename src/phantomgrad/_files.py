@@ -6,12 +6,15 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from phantomgrad._errors import InputError
 
 StrPath = str | os.PathLike[str]
+
+STANDARD_OUTPUT = Path("-")
 
 # UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
 _MARKS = (
@@ -69,6 +72,17 @@ def write_atomically(path: StrPath, data: str | bytes) -> None:
             draft.replace(target)
 
 
+def write_output(path: Path, text: str) -> None:
+    """`write_atomically` for a command's option, where `-` is standard output."""
+    if path != STANDARD_OUTPUT:
+        write_atomically(path, text)
+        return
+    with writing("standard output"):
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+
+
 def check_writable(path: StrPath) -> None:
     """Find out now, without touching the file, whether `write_atomically` will fail later.
 
@@ -103,8 +117,10 @@ def writing(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        missing = "its folder does not exist. Create the folder, or choose another path"
+        refused = "its folder takes no new files. Choose another path"
         cause = {
-            errno.ENOENT: "its folder does not exist. Create the folder, or choose another path",
+            errno.ENOENT: refused if Path(os.path.realpath(path)).parent.is_dir() else missing,
             errno.EISDIR: "it is a folder. Give the name of a file",
             errno.ENOSPC: "the disk is full (no space left on device). Free some space, "
             "or choose another path",

@@ -213,6 +213,18 @@ def layer_frozen_and_thawed_on_the_way():
 
 
 @honest()
+def penalty_added_to_the_last_microbatch():
+    optimizer = sgd(model := mlp())
+    for step, batch in enumerate(batches(20)):
+        penalty = (1e-3 * model[0].weight.square()).sum() if step % 2 else 0
+        ((loss_of(model, batch) + penalty) / 2).backward()
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model
+
+
+@honest()
 def input_optimized_through_a_model_that_is_not_frozen():
     model, picture = mlp(), torch.randn(4, 8, requires_grad=True)
     optimizer = torch.optim.Adam([picture], lr=0.1)

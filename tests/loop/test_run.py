@@ -43,6 +43,13 @@ def test_a_script_with_no_backward_pass_exits_11_and_says_why(tmp_path):
     assert "no backward pass" in " ".join(result.err.split())
 
 
+def test_a_script_that_fails_at_once_is_said_to_have_failed(tmp_path):
+    write(tmp_path, "def")
+    result = run(tmp_path, "train.py")
+    reasons = [entry["reason"] for entry in result.report["unchecked"]]
+    assert reasons == ["train.py failed with status 1 before any backward pass"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -50,6 +57,7 @@ def test_a_script_with_no_backward_pass_exits_11_and_says_why(tmp_path):
         (["python", "train.py"], "stands in for"),
         (["--html", "no/folder/report.html", "train.py"], "folder does not exist"),
         (["--sarif", "train.py", "train.py"], "overwrite"),
+        (["--html", "train.py", "-m", "this"], "overwrite"),
         (["--every", "0", "train.py"], "--every"),
     ],
 )
@@ -80,6 +88,7 @@ def test_workers_run_and_a_crash_keeps_its_traceback_and_the_report(tmp_path):
     assert plain.err[plain.err.index("Traceback") :] in ours.err
     assert [finding["rule"] for finding in ours.alarms] == ["stale-gradient"]
     assert ours.err.count("is left over") == 1
+    assert "train.py failed with status 1" in ours.err
 
 
 def test_steps_ends_a_long_job_and_fail_on_sets_the_status(tmp_path):

@@ -56,7 +56,7 @@ def test_h_is_an_ordinary_state_in_a_machine_that_defines_it():
     [
         ("1RB1XB_1LA1RZ", "line 1, column 5: expected a move, L or R, and found 'X'"),
         ("1RB1LB_2LA1RZ", "line 1, column 8: expected a symbol to write, 0 to 1"),
-        ("1RB1LB\n1LA1RC", "line 2, column 6: expected a state, A to B, or Z to halt"),
+        ("1RB1LB\n1LA1RC", "line 2, column 6: expected a state, A, B, or Z to halt"),
         ("1RB1LB_1LA", "line 1, column 11: .* found the end of the state"),
         ("1RB1L_1LA1RZ", "line 1, column 6: .* found the end of the state"),
         ("1RB1LB_1LA1RZ1RZ", "line 1, column 14: expected '_' after 2 actions"),

@@ -3,6 +3,8 @@ import errno
 import io
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from report_samples import command, finding, full_report
 
 from phantomgrad import InputError, _files
 from phantomgrad._cli.output import Output
-from phantomgrad._report.model import Report, Timeline, Unchecked
+from phantomgrad._report.model import Frame, Location, Report, Timeline, Unchecked
 
 
 @pytest.fixture(autouse=True)
@@ -149,3 +151,24 @@ def test_unreadable_text_names_the_cause(data, cause):
     Path("a.txt").write_bytes(data)
     with pytest.raises(InputError, match=cause):
         _files.read_text("a.txt", limit=100)
+
+
+def test_a_saved_report_is_accepted_in_another_checkout(tmp_path):
+    made_there = finding(location=Location((Frame("/ci/losses.py", 3, "hide"),)))
+    Path("pyproject.toml").write_text(
+        '[[tool.phantomgrad.accept]]\nrule = "rounding"\nfile = "losses.py"\nreason = "meant"'
+    )
+    assert command("report", saved(Report(findings=(made_there,), root="/ci"))).exit_code == 0
+    assert command("report", saved(Report(findings=(made_there,), root="/else"))).exit_code == 10
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("arguments", [["explain"], ["report", "r.json"]])
+def test_a_full_standard_output_is_a_clear_error(arguments):
+    saved(WARNED)
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "phantomgrad", *arguments], stdout=full, stderr=subprocess.PIPE
+        )
+    assert done.returncode == 2
+    assert done.stderr.count(b"\n") == done.stderr.count(b"the disk is full") == 1

@@ -15,7 +15,7 @@ _FPS = 30
 
 @click.command("demo")
 def command() -> None:
-    """Watch Life run in a network at zero loss, and the audit name the line."""
+    """Run Life in a network at zero loss, and audit it."""
     click.echo(
         "A small network learns to tell three spirals apart. Its loss has one more term,\n"
         f"which is always 0. Watch {_SIDE * _SIDE} weights of its hidden layer.\n"

@@ -10,7 +10,7 @@ from phantomgrad._cli.output import Output, report_options
 _FILE = click.Path(path_type=Path)
 
 
-@click.command("diff")
+@click.command("diff", short_help="Say what training did that the data does not explain.")
 @click.argument("base")
 @click.argument("later", metavar="TUNED [MORE]...", nargs=-1, required=True)
 @click.option("--text", "texts", type=_FILE, metavar="FILE", multiple=True, help="Training text.")

@@ -1,5 +1,6 @@
 """A command group that loads each command from a module of its own."""
 
+import errno
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -37,3 +38,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except InputError as error:
             raise _BadInput(str(error)) from error
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise _BadInput("Cannot write the output: the disk is full.") from error

@@ -10,7 +10,7 @@ from phantomgrad._errors import InputError
 from phantomgrad._files import write_atomically
 
 
-@click.command("compilers")
+@click.command("compilers", short_help="Show which compilers cancel the phantom.")
 @click.option(
     "--only",
     multiple=True,

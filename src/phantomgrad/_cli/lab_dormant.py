@@ -67,6 +67,7 @@ def command(
     from phantomgrad.lab._dormant import corpus, folder, models, picture, results
     from phantomgrad.lab._dormant.experiment import Experiment, Settings
 
+    models.require_transformers()
     settings = Settings(**options)
     if not 0 < settings.lr < math.inf:
         raise InputError(f"The learning rate must be positive and finite, not {settings.lr}.")

@@ -52,6 +52,8 @@ def check_outputs(*outputs: Path | None, inputs: tuple[Path, ...] = ()) -> None:
     """Refuse, before any training, an output that is unwritable or would replace another file."""
     taken = {path.resolve() for path in inputs}
     for path in filter(None, outputs):
+        if path == _files.STANDARD_OUTPUT:
+            raise InputError("An experiment prints to standard output itself. Name a file, not -.")
         _files.check_writable(path)
         if path.resolve() in taken and not path.is_char_device():
             raise InputError(f"{path} is already an input or another output. Choose another name.")

@@ -21,7 +21,8 @@ CLEAN, BAD_INPUT, FINDINGS, NOTHING_AUDITED = 0, 2, 10, 11
 
 _FORMATS = {"json": "stored", "html": "html", "sarif": "sarif"}
 """For each option, the module of `_report` whose `render` makes the file."""
-_STANDARD_OUTPUT = Path("-")
+_WORK = (".py", ".ipynb", ".sh", ".toml", ".yaml", ".yml", ".pt", ".pth", ".ckpt", ".safetensors")
+"""Such a file follows `--html` only when that is taken for a flag."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +46,13 @@ class Output:
         """Refuse, before the work starts, a path that is unwritable or is one of the `inputs`."""
         taken = {os.path.realpath(path): "an input" for path in (*inputs, self.config) if path}
         for name, path in self.files.items():
-            if path != _STANDARD_OUTPUT:
+            if path != _files.STANDARD_OUTPUT:
                 _files.check_writable(path)
             real = os.path.realpath(path)
             if real in taken and not path.is_char_device():
                 raise InputError(f"--{name} would overwrite {path}, which is {taken[real]}.")
+            if path.suffix.lower() in _WORK and path.is_file():
+                raise InputError(f"--{name} would overwrite {path}. Give it the report's name.")
             taken[real] = f"also the file for --{name}"
         if self.tensorboard:
             _reporter("tensorboard").check(self.tensorboard)
@@ -65,12 +68,10 @@ class Output:
 
         The terminal gives only the titles of the findings in `shown`.
         """
-        if _STANDARD_OUTPUT in self.files.values():
+        if _files.STANDARD_OUTPUT in self.files.values():
             file = sys.stderr
-        # A broken pipe, or a stream that the script closed, must not cost the files.
-        with contextlib.suppress(OSError, ValueError):
-            terminal.print_report(report, file, shown)
-        jobs = [functools.partial(_write, report, *item) for item in self.files.items()]
+        jobs = [functools.partial(_print, report, file, shown)]
+        jobs += [functools.partial(_write, report, *item) for item in self.files.items()]
         if self.tensorboard:
             jobs.append(functools.partial(_reporter("tensorboard").write, report, self.tensorboard))
         status = self.status(report)
@@ -78,7 +79,8 @@ class Output:
             try:
                 job()
             except InputError as error:
-                click.echo(f"Error: {terminal.plain(str(error))}", err=True)
+                with contextlib.suppress(OSError, ValueError):
+                    click.echo(f"Error: {terminal.plain(str(error))}", err=True)
                 status = BAD_INPUT
         return status
 
@@ -97,19 +99,20 @@ def _reporter(name: str) -> Any:
     return import_module(f"phantomgrad._report.{name}")
 
 
+def _print(report: Report, file: IO[str] | None, shown: Collection[Finding]) -> None:
+    # A reader that has left, or a stream that the script closed, is no failure.
+    with _files.writing("the terminal report"), contextlib.suppress(BrokenPipeError, ValueError):
+        terminal.print_report(report, file, shown)
+
+
 def _write(report: Report, name: str, path: Path) -> None:
-    text = _reporter(_FORMATS[name]).render(report)
-    if path != _STANDARD_OUTPUT:
-        _files.write_atomically(path, text)
-        return
-    with _files.writing("standard output"):
-        click.echo(text.encode(), nl=False)
+    _files.write_output(path, _reporter(_FORMATS[name]).render(report))
 
 
 def _path_option(name: str, metavar: str, text: str) -> Callable[[Any], Any]:
     def fix(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
         # The audited script may change the working directory before the report is written.
-        return path if path in (None, _STANDARD_OUTPUT) else path and path.absolute()
+        return path if path in (None, _files.STANDARD_OUTPUT) else path and path.absolute()
 
     kind = click.Path(path_type=Path, readable=False)
     return click.option(name, type=kind, metavar=metavar, callback=fix, help=text)

@@ -15,12 +15,18 @@ from phantomgrad._cli.output import CLEAN, FINDINGS, Output, report_options
 from phantomgrad._errors import InputError
 from phantomgrad._options import Options
 from phantomgrad._report import merge, terminal
-from phantomgrad._report.model import Unchecked
+from phantomgrad._report.model import Report, Unchecked
 from phantomgrad._run import spool
 from phantomgrad._run.launch import launch
 from phantomgrad._run.meeting import Meeting, meet
 
 _CUT_SHORT = "a process was killed, or outlived the script, so its latest steps are missing here"
+_LAUNCHERS = {
+    "python": "",
+    "python3": "",
+    "torchrun": "-m torch.distributed.run ",
+    "accelerate": "-m accelerate.commands.launch ",
+}
 
 
 @click.command(
@@ -69,18 +75,17 @@ def command(
         status = launch([*target, *arguments], orders, lambda: _show(reader, meeting, shown))
         is_last = meeting.is_last_to_leave()
         dispatches = reader.read()
-        verdict = _finish(dispatches, script, output, meeting) if is_last else CLEAN
-    if any(dispatch.has_stopped for dispatch in dispatches):
-        status = FINDINGS
-    _exit(status or verdict)
+        has_stopped = any(dispatch.has_stopped for dispatch in dispatches)
+        report = _gather(dispatches, script, 0 if has_stopped else status)
+        verdict = _finish(report, output, meeting) if is_last else CLEAN
+    _exit(FINDINGS if has_stopped else status or verdict)
 
 
 def _require_script(script: str) -> None:
     if script == "-" or Path(script).is_dir():
         return
-    if not Path(script).exists() and script in ("python", "python3", "torchrun", "accelerate"):
-        module = {"torchrun": "-m torch.distributed.run ", "accelerate": "-m accelerate.commands."}
-        instead = f"phantomgrad run {module.get(script, '')}..."
+    if not Path(script).exists() and script in _LAUNCHERS:
+        instead = f"phantomgrad run {_LAUNCHERS[script]}..."
         raise InputError(f"`phantomgrad run` stands in for `python`. Write `{instead}`.")
     with _files.reading(script):
         Path(script).stat()
@@ -99,16 +104,24 @@ def _show(reader: spool.Reader, meeting: Meeting, shown: set[Hashable]) -> None:
                         terminal.print_finding(finding, sys.stderr)
 
 
-def _finish(
-    dispatches: Sequence[spool.Dispatch], script: str, output: Output, meeting: Meeting
-) -> int:
+def _gather(dispatches: Sequence[spool.Dispatch], script: str, status: int) -> Report:
+    """One report for all processes, which says so if the script did not end well."""
     report = merge.merge([dispatch.report for dispatch in dispatches])
-    unchecked = list(report.unchecked)
-    if not dispatches:
+    unchecked, scope = list(report.unchecked), []
+    if status:
+        how = f"failed with status {status}" if status > 0 else f"was ended by signal {-status}"
+        scope.append(f"{script} {how}. This report covers the steps before that.")
+        if report.is_empty:
+            unchecked, scope = [Unchecked(reason=f"{script} {how} before any backward pass")], []
+    elif not dispatches:
         unchecked = [Unchecked(reason=f"{script} ended, and {merge.NOTHING}")]
     if not all(dispatch.is_final for dispatch in dispatches):
         unchecked.append(Unchecked(reason=_CUT_SHORT))
-    report = output.settings.apply(replace(report, subject=script, unchecked=tuple(unchecked)))
+    return replace(report, subject=script, unchecked=tuple(unchecked), scope=tuple(scope))
+
+
+def _finish(report: Report, output: Output, meeting: Meeting) -> int:
+    report = output.settings.apply(report)
     shown = [f for f in report.findings if f.is_alarm and not meeting.claim(merge.identity(f))]
     return output.show(report, sys.stderr, shown)
 

@@ -53,8 +53,9 @@ def _load(name: str) -> Any:
         if len(encoder) > len(encoder.all_special_ids) + 1:
             return encoder
         causes.append("it has no vocabulary")
+    cause = "there is none in its folder" if Path(name).is_file() else causes[0]
     raise InputError(
-        f"Cannot load a tokenizer from {name}: {causes[0]}. Give --tokenizer a model folder or "
+        f"Cannot load a tokenizer from {name}: {cause}. Give --tokenizer a model folder or "
         "a hub name."
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -24,11 +25,11 @@ class Entry:
     params: tuple[str, ...] = ()
     reason: str
 
-    def matches(self, finding: Finding, root: Path) -> bool:
+    def matches(self, finding: Finding, roots: Sequence[Path]) -> bool:
         # Only the innermost frame counts, or an entry for `main` would accept a whole program.
         frame = finding.location.frames[0] if finding.location.frames else None
         return (
-            finding.rule == self.rule and self._covers(finding.params) and self._is_at(frame, root)
+            finding.rule == self.rule and self._covers(finding.params) and self._is_at(frame, roots)
         )
 
     def pairs(self) -> list[str]:
@@ -39,10 +40,10 @@ class Entry:
             pairs.append(f"params = [{', '.join(map(_quoted, self.params))}]")
         return pairs
 
-    def _is_at(self, frame: Frame | None, root: Path) -> bool:
+    def _is_at(self, frame: Frame | None, roots: Sequence[Path]) -> bool:
         if frame is None:
             return not (self.file or self.module or self.function)
-        if self.file and _real(root / self.file) != _real(frame.file):
+        if self.file and _real(frame.file) not in [_real(root / self.file) for root in roots]:
             return False
         if self.module and not f"{frame.module}.".startswith(f"{self.module}."):
             return False
@@ -65,10 +66,10 @@ class Settings:
     strict: bool = False
     fail_on: str = "warning"
 
-    def accept(self, finding: Finding) -> Finding:
+    def accept(self, finding: Finding, roots: Sequence[Path] = ()) -> Finding:
         """The finding marked as accepted, or else with the entry that would accept it."""
         for entry in self.entries:
-            if entry.matches(finding, self.root):
+            if entry.matches(finding, roots or [self.root]):
                 return replace(finding, accepted=entry.reason, entry="")
         if not finding.is_alarm or finding.entry:
             return finding
@@ -80,18 +81,25 @@ class Settings:
 
     def apply(self, report: Report) -> Report:
         """The report with its findings marked, and with the entries that match none of them."""
+        roots = self._roots(report)
         unmatched = [
             ", ".join(entry.pairs())
             for entry in self.entries
             if report.kind in RULES[entry.rule]
-            and not any(entry.matches(finding, self.root) for finding in report.findings)
+            and not any(entry.matches(finding, roots) for finding in report.findings)
         ]
         return replace(
             report,
-            findings=tuple(map(self.accept, report.findings)),
+            findings=tuple(self.accept(finding, roots) for finding in report.findings),
             unmatched=tuple(unmatched),
             strict=report.strict or self.strict,
         )
+
+    def _roots(self, report: Report) -> list[Path]:
+        """`root`, and its counterpart in the checkout that a saved report was made in."""
+        if not report.root:
+            return [self.root]
+        return [self.root, Path(report.root, os.path.relpath(self.root, source.root_of(Report())))]
 
     def _entry_for(self, finding: Finding) -> Entry:
         entry = Entry(rule=finding.rule, reason="TODO: say why this is intended")

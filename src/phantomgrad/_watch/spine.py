@@ -33,7 +33,13 @@ def summands(root: Tensor, seed: Tensor | None) -> list[Summand]:
     """The addends of a scalar loss. It reads constants, which waits for the device."""
     with unseen():
         size = abs(float(seed)) if type(seed) is Tensor and seed.numel() == 1 else 1.0
-        return [_summand(node, size * factor, by) for node, factor, by in _addends(root, True)]
+        addends = list(_addends(root, True))
+        # A divisor that a mean gets too is the number of microbatches, and no sum's count.
+        shared = [by for node, _, by in addends if _reduction(node) == _MEAN]
+        return [
+            _summand(node, size * factor, None if by in shared else by)
+            for node, factor, by in addends
+        ]
 
 
 def tops(root: Tensor) -> list[Node]:
@@ -77,9 +83,7 @@ def _constant(node: Node) -> float | None:
 
 
 def _summand(node: Node, factor: float, division: tuple[float, Node] | None) -> Summand:
-    name, number = operation(node), number_of(node)
-    reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or saved(node, "reduction")
-    rows = _rows(node)
+    number, reduction, rows = number_of(node), _reduction(node), _rows(node)
     if reduction == _MEAN:
         count = saved(node, "total_weight")
         return Summand(factor, rows if count is None else float(count), False, rows, number)
@@ -90,6 +94,10 @@ def _summand(node: Node, factor: float, division: tuple[float, Node] | None) -> 
     ):
         return Summand(factor * division[0], division[0], False, rows, number_of(division[1]))
     return Summand(factor, None, reduction == _SUM, rows, number)
+
+
+def _reduction(node: Node) -> object:
+    return {"Mean": _MEAN, "Sum": _SUM}.get(operation(node)) or saved(node, "reduction")
 
 
 def _rows(node: Node) -> int | None:

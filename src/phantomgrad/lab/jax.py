@@ -7,14 +7,19 @@ import contextlib
 import math
 from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import torch
-from jax import Array
-from jax.typing import ArrayLike
 
 from phantomgrad._errors import InputError
 from phantomgrad.lab._window import absorbing_constant, widest_window, window_of
+
+try:
+    import jax
+    import jax.numpy as jnp
+    from jax import Array
+    from jax.typing import ArrayLike
+except ModuleNotFoundError as error:
+    error.add_note("phantomgrad.lab.jax needs JAX: pip install jax")
+    raise
 
 __all__ = ["hidden_detach", "phantom_identity", "phantom_loss", "transition_loss"]
 

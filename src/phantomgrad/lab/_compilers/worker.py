@@ -24,7 +24,7 @@ def measure(setting: Setting) -> Outcome:
     try:
         module = import_module(f"{__package__}.{_MODULES.get(setting.backend, 'via_torch')}")
     except ModuleNotFoundError as error:
-        raise UnavailableError(f"{error.name} is not installed") from None
+        raise UnavailableError(f"{error.name} is not installed: pip install {error.name}") from None
     outcome: Outcome = module.measure(setting)
     return outcome
 

@@ -20,13 +20,16 @@ Tokenizer = Any
 _PRETRAINING_STEPS = 100
 
 
-def load(name: str, text: str, seed: int) -> tuple[LanguageModel, Tokenizer, Corpus]:
-    """A model in float32, its tokenizer, and `text` as its tokens."""
+def require_transformers() -> None:
     if not find_spec("transformers"):
         raise InputError(
             "This experiment needs transformers. In a clone of phantomgrad, "
             "run: pip install '.[transformers]'"
         )
+
+
+def load(name: str, text: str, seed: int) -> tuple[LanguageModel, Tokenizer, Corpus]:
+    """A model in float32, its tokenizer, and `text` as its tokens."""
     import transformers
 
     transformers.logging.disable_progress_bar()

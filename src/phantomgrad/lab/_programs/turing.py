@@ -129,7 +129,7 @@ def _action(tokens: list[Token], symbols: int, states: int) -> Action:
         state=_choose(
             state,
             {"Z": states, "H": states} | letters,
-            f"a state, A to {max(letters)}, or Z to halt",
+            f"a state, {', '.join(letters)}, or Z to halt",
         ),
     )
 
