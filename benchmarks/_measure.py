@@ -1,9 +1,12 @@
 """Measures that the benchmarks share."""
 
 import gc
+import os
 import time
 
 from torch.profiler import ProfilerActivity, profile
+
+os.environ["KINETO_LOG_LEVEL"] = "6"  # or the profiler announces each start and stop
 
 
 def seconds(work):

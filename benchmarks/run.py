@@ -29,7 +29,7 @@ def mnist():
         *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)),
     )
-    images, labels = torch.randn(16, 64, 1, 28, 28), torch.randint(10, (16, 64))
+    images, labels = torch.randn(16, 128, 1, 28, 28), torch.randint(10, (16, 128))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     return optimizer, lambda i: nn.functional.cross_entropy(model(images[i % 16]), labels[i % 16])
 

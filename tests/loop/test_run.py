@@ -91,6 +91,21 @@ def test_workers_run_and_a_crash_keeps_its_traceback_and_the_report(tmp_path):
     assert "train.py failed with status 1" in ours.err
 
 
+def test_a_chain_of_100000_operations_is_watched_and_freed(tmp_path):
+    ending = """
+        step(torch.ones(2, 4))
+        state = model(torch.ones(4))
+        for _ in range(100_000):
+            state = -state
+        state.backward()
+        del state
+        print("freed")
+    """
+    write(tmp_path, LOOP, ending)
+    result = run(tmp_path, "--every", "2", "train.py")
+    assert (result.status, result.out) == (0, "freed\n")
+
+
 def test_steps_ends_a_long_job_and_fail_on_sets_the_status(tmp_path):
     ending = """
         for count in range(10**9):

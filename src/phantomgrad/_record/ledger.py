@@ -296,6 +296,8 @@ class Ledger:
             return
         owner = self.owners.get((node, tensor.output_nr))
         if owner is None:
+            if len(self.owners) > graph.SHALLOW:
+                graph.make_safe_to_free(node)
             if self.depth and self._is_being_made(tensor, value):
                 return
             if not value.tracked and (not value.live or graph.is_custom(node)):

@@ -10,6 +10,9 @@ from torch.autograd.graph import Node
 
 HookTable = dict[int, Callable[..., Any]]
 
+SHALLOW = 8192
+"""A chain of this many nodes can be freed recursively."""
+
 _BASE: type = torch.autograd.function._SingleLevelFunction
 
 APPLY_IS_NATIVE = inspect.isbuiltin(torch.autograd.Function.apply)
@@ -31,12 +34,23 @@ def is_context(argument: object) -> bool:
     return isinstance(argument, torch.autograd.function.BackwardCFunction)
 
 
+def make_safe_to_free(node: Node) -> None:
+    """Call this on the nodes of a graph beyond the first `SHALLOW`.
+
+    From torch 2.13 on, nodes that Python has looked at are freed recursively, so a long chain of
+    them overflows the stack. Python breaks up such recursion if it passes through tuples.
+    """
+    node.metadata["phantomgrad.operands"] = node.next_functions  # type: ignore[index]
+
+
 def walk(nodes: Iterable[Node | None]) -> Iterator[Node]:
     """Every node that backward can reach from these, once each."""
     pending = [node for node in nodes if node is not None]
     seen = set(pending)
     while pending:
         node = pending.pop()
+        if len(seen) > SHALLOW:
+            make_safe_to_free(node)
         yield node
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from phantomgrad._torch.graph import SHALLOW, make_safe_to_free
 from phantomgrad._torch.loop_nodes import LEAF, Node, number_of
 from phantomgrad._watch.weights import Weight, Weights
 
@@ -101,6 +102,8 @@ def walk(roots: Sequence[Tensor], weights: Weights) -> Graph:
             else:
                 seen.add(child)
                 nodes.append(child)
+    for node in nodes[SHALLOW:]:
+        make_safe_to_free(node)
     operations = list(map(_operation, map(type, nodes)))
     work = sorted([name for name in operations if name not in _VIEWS])
     shapes = sorted([weight.shape for _, weight in uses if weight.is_parameter])

@@ -425,7 +425,7 @@ class Loop:
     def _touch(self, handler: Callable[..., None], *arguments: Any) -> None:
         # This runs a few times for each parameter in each step, so it spares itself `_deaf`.
         hears, self.hears = self.hears, None
-        began = self.context.scrutiny.is_close and time.thread_time()
+        began = self._clock()
         try:
             handler(*arguments)
         except Exception as error:
@@ -473,24 +473,27 @@ class Loop:
     @contextlib.contextmanager
     def _deaf(self) -> Iterator[None]:
         """The watcher's own work: its touches are no events, and its time counts as overhead."""
-        hears, began = self.hears, time.thread_time()
         if self._thread not in (None, threading.current_thread()) and self._thread.is_alive():
             yield
             return
-        self.hears = None
+        hears, self.hears, began = self.hears, None, self._clock()
         try:
             yield
         finally:
             self.hears = hears and get_ident()
-            self._overhead += time.thread_time() - began
+            self._overhead += began and time.thread_time() - began
 
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:
-        began = time.thread_time()
+        began = self._clock()
         try:
             yield
         finally:
-            self._overhead -= time.thread_time() - began
+            self._overhead -= began and time.thread_time() - began
+
+    def _clock(self) -> float:
+        """This thread's time in a close look. Other steps save the system call, and get 0."""
+        return time.thread_time() if self.context.scrutiny.is_close else 0.0
 
     @contextlib.contextmanager
     def _unrecorded(self) -> Iterator[None]:
