@@ -16,6 +16,13 @@ from pathlib import Path
 
 STEPS = 1000
 MODELS = ("cnn", "transformer", "mlp")
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # glibc tunes these to the largest block freed so far, which would favour the audited side.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 
 
 def build(name):
@@ -64,7 +71,7 @@ def train(name, steps):
 def launch(*command):
     return subprocess.Popen(
         [sys.executable, *map(str, command)],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"},
+        env=os.environ | ENVIRONMENT,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
     )

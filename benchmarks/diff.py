@@ -1,8 +1,9 @@
 """Time and memory of `phantomgrad diff` on a pair of large checkpoints, beside reading them.
 
 Each checkpoint is one tensor of 5 GB (or `--gigabytes`), with a 32 x 32 two-level block planted in
-the tuned one, which every timed run must find. Each side runs in a process of its own, on one
-thread; its clock and its memory start after the imports. Needs Linux, and twice the size on disk.
+the tuned one, which every timed run must find. Each side runs in a process of its own, whose
+clock and memory start after the imports. Ratios are of wall time: `diff` uses up to four threads,
+and the reads one. Needs Linux, and twice the size on disk.
 """
 
 import argparse
@@ -108,18 +109,18 @@ def measure(side: str, paths: list[Path], *, cold: bool) -> dict[str, float]:
 
 
 def report(code: str, paths: list[Path]) -> None:
-    for cache, clock, rounds in (("page cache", "cpu", 3), ("disk", "wall", 1)):
+    for cache, rounds in (("page cache", 5), ("disk", 1)):
         runs = [
             {side: measure(side, paths, cold=cache == "disk") for side in SIDES}
             for _ in range(rounds)
         ]
-        seconds = statistics.median(run["diff"][clock] for run in runs)
+        wall, cpu = (statistics.median(run["diff"][c] for run in runs) for c in ("wall", "cpu"))
         peak = max(run["diff"]["memory"] for run in runs)
-        print(f"{code} from the {cache}: diff {seconds:.2f} s ({clock}), {peak / 1e6:.0f} MB")
+        print(f"{code} from the {cache}: diff {wall:.1f} s ({cpu:.1f} s CPU), {peak / 1e6:.0f} MB")
         shares = [result["disk"] for run in runs for result in run.values()]
         print(f"  {min(shares):.0%} to {max(shares):.0%} of the bytes came from the disk")
         for peer in ("read_bytes", "read_slices"):
-            ratio = statistics.median(run["diff"][clock] / run[peer][clock] for run in runs)
+            ratio = statistics.median(run["diff"]["wall"] / run[peer]["wall"] for run in runs)
             peak = max(run[peer]["memory"] for run in runs)
             print(f"  {ratio:.2f} x {peer} ({peak / 1e6:.0f} MB)", flush=True)
 

@@ -1,18 +1,22 @@
 """Compare checkpoints with a base, and make the report."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from phantomgrad._diff import blocks, dormant, pairing
 from phantomgrad._diff.blocks import Block, Skipped
 from phantomgrad._diff.checkpoint import Checkpoint
-from phantomgrad._diff.survey import survey
+from phantomgrad._diff.survey import Panel, survey
 from phantomgrad._diff.tensors import Matrix, Pair
 from phantomgrad._errors import InputError
 from phantomgrad._report import wording
 from phantomgrad._report.model import Finding, Report, Unchecked
 from phantomgrad._rules import block_change, few_levels
 
+_MOST_THREADS = 4
+"""Each holds one panel in memory."""
 _PRECEDENCE = ("dormant-rows", "few-levels", "block-change")
 """Where several rules see one block, the most specific speaks for it."""
 _BLIND_SPOTS = (
@@ -38,12 +42,11 @@ def compare(base: Checkpoint, later: Sequence[Checkpoint], usage: dormant.Usage 
     found: list[tuple[Block, Checkpoint]] = []
     skipped: dict[str, dict[str, None]] = {}
     for tuned, matching, table in zip(later, pairings, tables, strict=True):
-        for pair in matching.pairs:
-            for result in _examine(pair, usage if pair is table else None):
-                if isinstance(result, Block):
-                    found.append((result, tuned))
-                else:
-                    skipped.setdefault(result.reason, {})[pair.names[0]] = None
+        for pair, result in _examine(matching.pairs, table, usage):
+            if isinstance(result, Block):
+                found.append((result, tuned))
+            else:
+                skipped.setdefault(result.reason, {})[pair.names[0]] = None
 
     gaps = [gap for matching in pairings for gap in matching.gaps]
     gaps += [pairing.describe(reason, list(names)) for reason, names in skipped.items()]
@@ -56,14 +59,25 @@ def compare(base: Checkpoint, later: Sequence[Checkpoint], usage: dormant.Usage 
     )
 
 
-def _examine(pair: Pair, usage: dormant.Usage | None) -> Iterator[Block | Skipped]:
-    for panel in survey(pair):
-        if not panel.is_finite:
-            yield Skipped("partly NaN or infinite, and compared only elsewhere")
-        yield from few_levels.find(pair, panel)
-        yield from block_change.find(pair, panel)
-    if usage:
-        yield from dormant.find(pair, usage)
+def _examine(
+    pairs: Sequence[Pair], table: Pair | None, usage: dormant.Usage | None
+) -> Iterator[tuple[Pair, Block | Skipped]]:
+    jobs = [(pair, summarise) for pair in pairs for summarise in survey(pair)]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        for results in pool.map(lambda job: list(_examine_panel(*job)), jobs):
+            yield from results
+    if table and usage:
+        yield from ((table, result) for result in dormant.find(table, usage))
+
+
+def _examine_panel(
+    pair: Pair, summarise: Callable[[], Panel]
+) -> Iterator[tuple[Pair, Block | Skipped]]:
+    panel = summarise()
+    if not panel.is_finite:
+        yield pair, Skipped("partly NaN or infinite, and compared only elsewhere")
+    for rule in (few_levels, block_change):
+        yield from ((pair, result) for result in rule.find(pair, panel))
 
 
 def _findings(

@@ -1,7 +1,8 @@
 """The one pass over every weight. It keeps a sixth as many numbers, one panel at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -17,8 +18,8 @@ _PERIOD = 16
 _FEWEST_RUNS = 1024
 _PANEL = 1 << 24
 _WIDEST = 1 << 16
-_STRIP = 1 << 17
-"""Weights read at a time: few enough for both checkpoints' to stay in the processor's cache."""
+_STRIP = 1 << 19
+"""Weights read at a time: enough that threads seldom wait for the interpreter's lock."""
 _LARGEST_MEAN = 1e30
 _MEAN = np.full(TILE_WIDTH, 1 / (TILE_HEIGHT * TILE_WIDTH), np.float32)
 
@@ -56,8 +57,8 @@ class Panel:
         return box.shifted(self.box.top, self.box.left) & self.box
 
 
-def survey(pair: Pair) -> Iterator[Panel]:
-    """Summaries that cover the tuned matrix."""
+def survey(pair: Pair) -> Iterator[Callable[[], Panel]]:
+    """Jobs, which can run side by side, whose summaries cover the tuned matrix."""
     whole, shared = pair.tuned.bounds, pair.shared
     below = Box(shared.bottom, whole.bottom, 0, whole.right)
     beside = Box(0, shared.bottom, shared.right, whole.right)
@@ -66,7 +67,7 @@ def survey(pair: Pair) -> Iterator[Panel]:
             width = _even_part(area.width, max(_WIDEST, _PANEL // 4 // area.height), RUN)
             height = _even_part(area.height, _PANEL // width, TILE_HEIGHT)
             for box in area.pieces(height, width):
-                yield _summarise(base, pair.tuned, box)
+                yield partial(_summarise, base, pair.tuned, box)
 
 
 def _even_part(length: int, limit: int, multiple: int) -> int:

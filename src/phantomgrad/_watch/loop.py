@@ -425,7 +425,7 @@ class Loop:
     def _touch(self, handler: Callable[..., None], *arguments: Any) -> None:
         # This runs a few times for each parameter in each step, so it spares itself `_deaf`.
         hears, self.hears = self.hears, None
-        began = self._clock()
+        began = self.context.scrutiny.is_close and time.thread_time()
         try:
             handler(*arguments)
         except Exception as error:
