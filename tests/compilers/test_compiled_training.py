@@ -121,7 +121,9 @@ def test_watching_changes_neither_the_weights_nor_what_is_compiled(prepare):
     torch.testing.assert_close(watched_weights, weights, rtol=0, atol=0)
     assert watched_graphs == graphs
     assert report.ok, report
-    assert report.complete, report
+    # Dynamo leaves a bare `Sequential` eager, and torch 2.9 hides eager work in a compiled call.
+    is_hidden = prepare is accumulation_and_evaluation and torch.__version__ < "2.10"
+    assert report.complete != is_hidden, report
     assert len(report.timeline.audited) >= STEPS // 3
 
 

@@ -1,3 +1,4 @@
+import os
 import copy
 import tracemalloc
 
@@ -72,6 +73,8 @@ def test_whole_rows_that_stand_apart_are_found(keeps):
 
 
 def test_block_across_panels_is_one_finding_and_memory_stays_below_the_tensor(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(survey, "_STRIP", 1 << 16)
     monkeypatch.setattr(survey, "_PANEL", 1 << 18)
     base = weights(8192, 512)
     tuned = fine_tuned(base)

@@ -193,6 +193,6 @@ def test_mistaken_arguments_are_refused(base):
     file = save("base", base)
     assert "no such file" in refusal(file, "absent.safetensors")
     assert "two checkpoints of one model" in refusal(file, save("other", {"x": weights(3)}))
-    assert "which is an input" in refusal(file, file, "--json", file)
+    assert "would overwrite" in refusal(file, file, "--json", file)
     Path("empty").mkdir()
     assert "holds no checkpoint" in refusal(file, "empty")
