@@ -22,7 +22,6 @@ class Summand:
     coefficient: float
     count: float | None
     """What the sum is divided by, if it is a mean."""
-    is_sum: bool
     rows: int | None
     """The elements before any are masked, where that is known."""
     number: int
@@ -86,14 +85,14 @@ def _summand(node: Node, factor: float, division: tuple[float, Node] | None) -> 
     number, reduction, rows = number_of(node), _reduction(node), _rows(node)
     if reduction == _MEAN:
         count = saved(node, "total_weight")
-        return Summand(factor, rows if count is None else float(count), False, rows, number)
+        return Summand(factor, rows if count is None else float(count), rows, number)
     if (
         reduction == _SUM
         and division
         and abs(division[0] - round(division[0])) < 1e-3 < division[0]
     ):
-        return Summand(factor * division[0], division[0], False, rows, number_of(division[1]))
-    return Summand(factor, None, reduction == _SUM, rows, number)
+        return Summand(factor * division[0], division[0], rows, number_of(division[1]))
+    return Summand(factor, None, rows, number)
 
 
 def _reduction(node: Node) -> object:
