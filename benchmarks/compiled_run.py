@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 STEPS = 1000
-MODELS = ("cnn", "transformer", "mlp")
+MODELS = ("cnn-128", "cnn-16", "transformer", "mlp")
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -30,13 +30,13 @@ def build(name):
     import torch
     from torch import nn
 
-    if name == "cnn":  # the 1.6M parameters of `lab mnist`
+    if name.startswith("cnn"):  # the 1.6M parameters of `lab mnist`, whose batch is 128
         model = nn.Sequential(
             *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
             *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
             *(nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 10)),
         )
-        return model, lambda: torch.randn(16, 1, 28, 28)
+        return model, lambda: torch.randn(int(name.removeprefix("cnn-")), 1, 28, 28)
     if name == "transformer":  # with dropout, whose other random stream costs secants
         layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
         model = nn.Sequential(nn.Embedding(1000, 128), *layers, nn.Flatten(), nn.Linear(4096, 10))
