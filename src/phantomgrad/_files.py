@@ -6,7 +6,6 @@ import errno
 import os
 import secrets
 import shutil
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -70,17 +69,6 @@ def write_atomically(path: StrPath, data: str | bytes) -> None:
             if target.exists():
                 shutil.copymode(target, draft)
             draft.replace(target)
-
-
-def write_output(path: Path, text: str) -> None:
-    """`write_atomically` for a command's option, where `-` is standard output."""
-    if path != STANDARD_OUTPUT:
-        write_atomically(path, text)
-        return
-    with writing("standard output"):
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
 
 
 def check_writable(path: StrPath) -> None:

@@ -106,7 +106,12 @@ def _print(report: Report, file: IO[str] | None, shown: Collection[Finding]) -> 
 
 
 def _write(report: Report, name: str, path: Path) -> None:
-    _files.write_output(path, _reporter(_FORMATS[name]).render(report))
+    text = _reporter(_FORMATS[name]).render(report)
+    if path != _files.STANDARD_OUTPUT:
+        _files.write_atomically(path, text)
+        return
+    with _files.writing("standard output"):
+        click.echo(text.encode(), nl=False)
 
 
 def _path_option(name: str, metavar: str, text: str) -> Callable[[Any], Any]:

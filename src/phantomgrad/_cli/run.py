@@ -76,8 +76,10 @@ def command(
         is_last = meeting.is_last_to_leave()
         dispatches = reader.read()
         has_stopped = any(dispatch.has_stopped for dispatch in dispatches)
-        report = _gather(dispatches, script, 0 if has_stopped else status)
-        verdict = _finish(report, output, meeting) if is_last else CLEAN
+        verdict = CLEAN
+        if is_last:
+            report = _gather(dispatches, script, 0 if has_stopped else status)
+            verdict = _finish(report, output, meeting)
     _exit(FINDINGS if has_stopped else status or verdict)
 
 

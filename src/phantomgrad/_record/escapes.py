@@ -87,16 +87,15 @@ class Escapes:
             memory.bind(entered, value)
 
     def _scalar(self, number: float) -> Value | None:
-        equal = self._by_number.get(number)
-        computed = _digits(number) >= _COMPUTED_DIGITS
-        data = torch.tensor(number, dtype=torch.float64, device="cpu")
+        equal, feeding = self._by_number.get(number), []
         if equal is None:
-            candidates = [e for e in self._recent if computed or e.number == number]
-            feeding = self._feeding(candidates)
+            computed = _digits(number) >= _COMPUTED_DIGITS
+            feeding = self._feeding([e for e in self._recent if computed or e.number == number])
+            if not feeding:
+                return None
             equal = next((escape for escape in feeding if escape.number == number), None)
-            if equal is None:
-                return self._derive(data, feeding) if feeding else None
-        return self._assemble(data, [(None, equal)])
+        data = torch.tensor(number, dtype=torch.float64, device="cpu")
+        return self._assemble(data, [(None, equal)]) if equal else self._derive(data, feeding)
 
     def _tensor(self, entered: Tensor) -> Value | None:
         if not is_continuous(entered) or not entered.numel():

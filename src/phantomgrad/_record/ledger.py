@@ -246,9 +246,10 @@ class Ledger:
 
     def _is_initialisation(self, value: Value | None) -> bool:
         """Whether a weight was filled from data alone, as a layer may do on its first batch."""
-        call = self.entries[value.maker].call if value and value.maker >= 0 else None
-        fills = call is not None and call.name in operators.FILLING
-        return fills and call is not None and not any(source.live for source in call.inputs[1:])
+        if value is None or value.maker < 0:
+            return False
+        call = self.entries[value.maker].call
+        return call.name in operators.FILLING and not any(v.live for v in call.inputs[1:])
 
     def _is_source(self, tensor: Tensor, old: Binding | None, value: Value | None) -> bool:
         """Whether a leaf that holds `value` stands for itself, and not for a result cut loose."""

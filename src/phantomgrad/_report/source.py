@@ -89,9 +89,12 @@ def callers(location: Location) -> tuple[Frame, ...]:
 
 
 def root_of(report: Report) -> str:
-    """The top of the report's Git repository. Outside one, the working directory."""
-    if report.root is not None:
-        return report.root
+    """The `repository` that a report was made in."""
+    return repository() if report.root is None else report.root
+
+
+def repository() -> str:
+    """The top of the Git repository that we are in. Outside one, the working directory."""
     try:
         here = Path.cwd()
         return str(next((path for path in (here, *here.parents) if (path / ".git").exists()), here))

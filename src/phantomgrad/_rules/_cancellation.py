@@ -34,7 +34,7 @@ class Cancellation:
             return
         weighted = finite(adjoint) * finite(operands[0].data)
         noise = epsilon([entry.results[0].data]) * norm(weighted)
-        if noise > _NOISY * max(self._step.scale, 1e-3 * self._step.weight):
+        if noise > _NOISY * self._step.yardstick:
             self._suspects[entry] = dense(adjoint)
 
     def conclude(self, explained: Collection[str]) -> Iterator[Finding]:

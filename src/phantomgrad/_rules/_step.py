@@ -21,6 +21,9 @@ from phantomgrad._tape.sweep import Visit
 Effect = dict[str, Tensor]
 """A gradient, or a part of one, by parameter name."""
 
+_FITTED = 1e-3
+"""A loss below this has been fitted, and is no measure of what is large."""
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -66,6 +69,11 @@ class Step:
             if (grad := self.backward.gradients.get(id(value.leaf))) is not None
         ]
         return max(abs(self.loss), math.hypot(*slopes), 1e-300)
+
+    @property
+    def yardstick(self) -> float:
+        """What counts as large beside the loss: `scale`, unless the loss has been fitted."""
+        return max(self.scale, _FITTED * self.weight)
 
     @functools.cached_property
     def entries(self) -> list[Entry]:

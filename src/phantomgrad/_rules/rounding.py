@@ -64,8 +64,6 @@ from phantomgrad._torch import dispatch
 
 _AMPLIFIED = 16
 """Honest code keeps |adjoint * result| below the loss; a large constant puts it 500 times above."""
-_FITTED = 1e-3
-"""A loss below this has been fitted, and is no measure of what is large."""
 _SUMS = ("add", "sub")
 _MOST = 0.5
 """The share of an operation's influence that must be lost, if that is all the evidence."""
@@ -118,7 +116,7 @@ class Rounding:
         size = norm(grad * (single(data) if data.itemsize == 1 else data))
         if not math.isfinite(size):
             size = norm(finite(grad).double() * finite(data))
-        return size > _AMPLIFIED * max(self._step.scale, _FITTED * self._step.weight)
+        return size > _AMPLIFIED * self._step.yardstick
 
     def conclude(self) -> Iterator[Finding]:
         suspects = self._narrow(self._suspects, nudge.SECOND)

@@ -99,7 +99,7 @@ class Settings:
         """`root`, and its counterpart in the checkout that a saved report was made in."""
         if not report.root:
             return [self.root]
-        return [self.root, Path(report.root, os.path.relpath(self.root, source.root_of(Report())))]
+        return [self.root, Path(report.root, os.path.relpath(self.root, source.repository()))]
 
     def _entry_for(self, finding: Finding) -> Entry:
         entry = Entry(rule=finding.rule, reason="TODO: say why this is intended")
