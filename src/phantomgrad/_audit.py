@@ -72,7 +72,7 @@ def audit(
         step.recorder.stop()
         _require_usable(loss, step.recorder)
         backward = functools.partial(rehearsal.backward, loss, step.recorder, undo)
-        report = step.backward([loss], [None], backward, parameters)
+        report = step.backward([loss], [None], backward, parameters).report
     return settings.apply(dataclasses.replace(report, strict=strict))
 
 

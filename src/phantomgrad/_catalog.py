@@ -27,4 +27,4 @@ RULES: Mapping[str, frozenset[str]] = {
     "few-levels": _DIFF,
     "block-change": _DIFF,
 }
-"""In the order of the chain from weights to weights. Rule `a-b` is explained in `_rules/a_b.py`."""
+"""In the order of the chain from weights to weights. Rule `a-b` is in `_rules/*/a_b.py`."""

@@ -35,7 +35,9 @@ def text(rule: str) -> str:
         close = difflib.get_close_matches(name, RULES, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "`phantomgrad explain` lists them."
         raise InputError(f"There is no rule {rule!r}. {hint}")
-    module = resources.files("phantomgrad") / "_rules" / f"{name.replace('-', '_')}.py"
+    folders = (resources.files("phantomgrad") / "_rules").iterdir()
+    files = (folder / f"{name.replace('-', '_')}.py" for folder in folders)
+    module = next(file for file in files if file.is_file())
     return ast.get_docstring(ast.parse(module.read_text(encoding="utf-8"))) or ""
 
 

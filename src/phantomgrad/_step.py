@@ -15,18 +15,42 @@ from phantomgrad._record import budget
 from phantomgrad._record.backward import Observer
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
-from phantomgrad._report.model import Report, Unchecked
-from phantomgrad._rules._examine import examine
-from phantomgrad._rules._step import Step
+from phantomgrad._report.model import Location, Report, Timeline, Unchecked
+from phantomgrad._rules.step._examine import examine
+from phantomgrad._rules.step._step import Step
 from phantomgrad._tape import blame
 from phantomgrad._torch import dispatch, dynamo
+
+
+@dataclasses.dataclass(frozen=True)
+class Done:
+    """The audit ran to its end."""
+
+    report: Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Skipped:
+    """The audit gave up, so it says nothing about the step."""
+
+    reason: str
+    location: Location = dataclasses.field(default_factory=Location)
+
+    @property
+    def report(self) -> Report:
+        entry = Unchecked(reason=f"the step was not audited: {self.reason}", location=self.location)
+        return Report(unchecked=(entry,), timeline=Timeline(watched=1))
+
+
+Outcome = Done | Skipped
 
 
 class StepAudit:
     """Records from `start` to `stop`, and judges each backward pass that is run through it."""
 
-    def __init__(self, undo: Undo | None = None) -> None:
-        self.recorder = Recorder(undo, budget.for_tape())
+    def __init__(self, undo: Undo | None = None, on_operation: dispatch.Handler | None = None):
+        """`on_operation(op, args, kwargs)` is called before each operation, and must not raise."""
+        self.recorder = Recorder(undo, budget.for_tape(), on_operation)
 
     @property
     def operations(self) -> int:
@@ -54,13 +78,13 @@ class StepAudit:
         run: Callable[[], object],
         names: Mapping[str, Tensor],
         scaled: bool = False,
-    ) -> Report:
+    ) -> Outcome:
         """Call `run`, which does the real backward pass from `roots`, and judge it on `names`.
 
         `run` is called exactly once. Only its own exceptions pass through.
         """
         recorder = self.recorder
-        problems: list[Unchecked] = []
+        problems: list[Skipped] = []
         observer = None
         with recorder.paused():
             with contextlib.ExitStack() as hooks:
@@ -74,19 +98,17 @@ class StepAudit:
                 run()
             if recorder.ledger.failure is not None:
                 reason, trace = recorder.ledger.failure
-                return _unchecked(
-                    Unchecked(reason=f"the step was not audited: {reason}", location=locate(trace))
-                )
+                return Skipped(reason, locate(trace))
             if observer is not None:
                 with _guarded(problems), random_state_kept():
                     return self._examine(Step(tape, observer.result(), names, scaled))
-        return _unchecked(*problems)
+        return problems[0]
 
-    def _examine(self, step: Step) -> Report:
+    def _examine(self, step: Step) -> Outcome:
         if not math.isfinite(step.loss):
             trace, how = blame.first_non_finite(step.tape, step.tape.roots[0][0])
             reason = f"the loss is {step.loss}, so it has no derivative to check: {how} here"
-            return _unchecked(Unchecked(reason=reason, location=locate(trace)))
+            return Skipped(reason, locate(trace))
         report = examine(step)
         sent = [
             Unchecked(
@@ -99,16 +121,12 @@ class StepAudit:
             Unchecked(reason=reason, location=locate(trace))
             for reason, trace in self.recorder.compiled.blind_spots.items()
         ]
-        return dataclasses.replace(report, unchecked=(*report.unchecked, *sent))
-
-
-def _unchecked(*entries: Unchecked) -> Report:
-    return Report(unchecked=entries)
+        return Done(dataclasses.replace(report, unchecked=(*report.unchecked, *sent)))
 
 
 @contextlib.contextmanager
-def _guarded(problems: list[Unchecked]) -> Iterator[None]:
-    """Run the auditor's own work unseen, and turn a fault in it into an unchecked entry."""
+def _guarded(problems: list[Skipped]) -> Iterator[None]:
+    """Run the auditor's own work unseen, and turn a fault in it into a skipped audit."""
     try:
         with (
             dispatch.unobserved(),
@@ -122,4 +140,4 @@ def _guarded(problems: list[Unchecked]) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("PHANTOMGRAD_DEBUG"):
             raise
-        problems.append(Unchecked(reason=f"the step was not audited: the auditor raised {error!r}"))
+        problems.append(Skipped(f"the auditor raised {error!r}"))

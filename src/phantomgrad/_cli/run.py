@@ -113,7 +113,7 @@ def _gather(dispatches: Sequence[spool.Dispatch], script: str, status: int) -> R
     if status:
         how = f"failed with status {status}" if status > 0 else f"was ended by signal {-status}"
         scope.append(f"{script} {how}. This report covers the steps before that.")
-        if report.is_empty:
+        if report.timeline and not report.timeline.watched:
             unchecked, scope = [Unchecked(reason=f"{script} {how} before any backward pass")], []
     elif not dispatches:
         unchecked = [Unchecked(reason=f"{script} ended, and {merge.NOTHING}")]

@@ -13,7 +13,7 @@ from phantomgrad._diff.tensors import Matrix, Pair
 from phantomgrad._errors import InputError
 from phantomgrad._report import wording
 from phantomgrad._report.model import Finding, Report, Unchecked
-from phantomgrad._rules import block_change, few_levels
+from phantomgrad._rules.checkpoint import block_change, few_levels
 
 _MOST_THREADS = 4
 """Each holds one panel in memory."""

@@ -78,7 +78,14 @@ class Collective:
 class Operations:
     """The dispatch mode's handler."""
 
-    def __init__(self, ledger: Ledger, escapes: Escapes, undo: Undo | None) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        escapes: Escapes,
+        undo: Undo | None,
+        on_operation: dispatch.Handler | None,
+    ) -> None:
+        self._on_operation = on_operation
         self._ledger, self._escapes, self._undo = ledger, escapes, undo
         self.mode = dispatch.Mode(self._dispatch)
         self.thread = threading.get_ident()
@@ -102,6 +109,8 @@ class Operations:
         return list({c.trace: c for c in self.collectives if c.storages & used}.values())
 
     def _dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._on_operation is not None:
+            self._on_operation(op, args, kwargs)
         invocation = call = None
         try:
             invocation = _Invocation.of(op, args, kwargs)

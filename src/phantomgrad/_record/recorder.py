@@ -22,10 +22,15 @@ from phantomgrad._torch import dispatch, dynamo
 class Recorder:
     """Writes the tape. If it cannot go on, `ledger.failure` says why; nothing is raised."""
 
-    def __init__(self, undo: Undo | None = None, budget: int | None = None) -> None:
+    def __init__(
+        self,
+        undo: Undo | None = None,
+        budget: int | None = None,
+        on_operation: dispatch.Handler | None = None,
+    ) -> None:
         self.ledger = Ledger(budget)
         escapes = Escapes(self.ledger)
-        self.operations = Operations(self.ledger, escapes, undo)
+        self.operations = Operations(self.ledger, escapes, undo, on_operation)
         self.events = Events(self.ledger, escapes, self.operations)
         self._applies = Applies(self.ledger, escapes, self.operations, self.events)
         self.compiled = CompiledCalls(self.ledger, self.events, self.operations.mode, undo)

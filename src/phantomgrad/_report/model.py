@@ -106,6 +106,8 @@ class Finding(Located):
     help: str = ""
     looks_like: str | None = None
     """A known technique of the same shape, such as "a straight-through estimator"."""
+    technique: str | None = None
+    """The name of a deliberate method that the evidence fits, which the user may allow."""
     affected: tuple[Affected, ...] = ()
     evidence: Mapping[str, Any] = field(default_factory=dict)
     ranks: tuple[int, ...] = ()
@@ -131,6 +133,8 @@ class Unchecked(Located):
 
     reason: str
     ranks: tuple[int, ...] = ()
+    accepted: str | None = None
+    """The reason given in the user's settings, if they accept that this is unchecked."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +168,10 @@ class Report:
     unchecked: tuple[Unchecked, ...] = ()
     terms: tuple[Term, ...] = ()
     timeline: Timeline | None = None
+    coverage: Mapping[str, float] = field(default_factory=dict)
+    """For each link of the chain, the share of trained parameters on which it was proved."""
+    unproved: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each link of the chain, the trained parameters on which it was not proved."""
     strict: bool = False
     """Whether anything unchecked makes the report not `ok`."""
     unmatched: tuple[str, ...] = ()
@@ -175,8 +183,9 @@ class Report:
 
     @property
     def is_empty(self) -> bool:
-        """True for a loop in which no step was seen."""
-        return self.timeline == Timeline() and not self.findings
+        """True when no step was audited and nothing was found."""
+        unaudited = self.timeline is not None and not self.timeline.audited
+        return unaudited and not any(finding.is_alarm for finding in self.findings)
 
     @property
     def complete(self) -> bool:
@@ -185,9 +194,9 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """False with any error or warning that is not accepted."""
+        """False with any error or warning that is not accepted, or if nothing was audited."""
         alarmed = any(finding.is_alarm for finding in self.findings)
-        return not alarmed and (self.complete or not self.strict)
+        return not (alarmed or self.is_empty) and (self.complete or not self.strict)
 
     # The reporters import this module, so it can import them only on use.
 

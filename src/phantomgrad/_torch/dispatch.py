@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 Op = Callable[..., Any]
+Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 WRAP_AS_SUBCLASS = "_make_subclass"
 """The static method of `Tensor` by which `nn.Parameter(data)` makes its result."""
@@ -30,7 +31,7 @@ class Mode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, handler: Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+    def __init__(self, handler: Handler) -> None:
         TorchDispatchMode.__init__(self)
         self._handler = handler
 

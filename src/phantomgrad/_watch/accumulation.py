@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from phantomgrad._rules import uneven_accumulation
-from phantomgrad._rules.uneven_accumulation import Mean
+from phantomgrad._rules.loop import uneven_accumulation
+from phantomgrad._rules.loop.uneven_accumulation import Mean
 from phantomgrad._watch.context import Context
 from phantomgrad._watch.passes import Pass
 

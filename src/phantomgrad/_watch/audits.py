@@ -12,6 +12,7 @@ from torch import Tensor
 
 from phantomgrad._frames import Trace
 from phantomgrad._report.model import Report
+from phantomgrad._step import Done
 from phantomgrad._torch.loop_hooks import BackwardCall, gradient_of, unseen
 from phantomgrad._torch.loop_nodes import number_of, storage_of
 from phantomgrad._watch.context import Context
@@ -49,6 +50,7 @@ class Audits:
         """Whether this step is to be audited."""
         self._in_this_step: set[tuple[int, Trace]] = set()
         self._audits_since_step = 0
+        self._is_done = False
         self._cost = 0.0
         self._granted: dict[str, int] = defaultdict(int)
         self.shapes, self.gates = Shapes(context), Gates()
@@ -152,11 +154,12 @@ class Audits:
         began = time.process_time()
         with recording.untraced() as audit:
             step_bytes = audit.bytes_held
-            report = audit.backward(
+            outcome = audit.backward(
                 call.roots, call.seeds, backward, judged, done.scale is not None
             )
         self._cost += time.process_time() - began - own[0]
         self._limits = recording.limits = replace(self._limits, bytes=4 * step_bytes + _HEADROOM)
+        report, self._is_done = outcome.report, isinstance(outcome, Done)
         breaks = [f for f in report.findings if f.rule == "stop-gradient"]
         upkeep = [f for f in breaks if (f.file, f.line) in recording.upkeep]
         findings = tuple(f for f in report.findings if not any(f is kept for kept in upkeep))
@@ -166,8 +169,8 @@ class Audits:
         """Note a finished audit, and watch who writes the gradients that it has produced."""
         step = self._context.ledger.step
         self._in_this_step.add((done.shape, done.site))
-        self._audits_since_step += 1
-        if self.steps[-1:] != [step]:
+        self._audits_since_step += self._is_done
+        if self._is_done and self.steps[-1:] != [step]:
             self.steps.append(step)
         self.shapes.audited(graph, self.gates.surveyed(graph.shape))
         for weight, tensor in alive(graph.leaves):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from phantomgrad._frames import Trace, locate
-from phantomgrad._rules import stale_weights
+from phantomgrad._rules.loop import stale_weights
 from phantomgrad._torch.loop_hooks import autocast_depth
 from phantomgrad._torch.loop_nodes import Node, next_number, number_of
 from phantomgrad._watch import graph as graphs

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from phantomgrad._frames import locate
-from phantomgrad._rules import gradient_edit
+from phantomgrad._rules.loop import gradient_edit
 from phantomgrad._watch.context import Context
 from phantomgrad._watch.passes import Pass
 from phantomgrad._watch.trails import Line, Touch

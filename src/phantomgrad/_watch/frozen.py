@@ -1,7 +1,7 @@
 """Find frozen parameters that an optimizer still moves, since their `.grad` is 0 and not None."""
 
 from phantomgrad._frames import Trace, locate
-from phantomgrad._rules import stale_gradient
+from phantomgrad._rules.loop import stale_gradient
 from phantomgrad._torch.loop_hooks import gradient_of
 from phantomgrad._watch import values
 from phantomgrad._watch.context import Context, Step

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from phantomgrad._frames import locate
-from phantomgrad._rules import gradient_edit
-from phantomgrad._rules._change import Change
+from phantomgrad._rules.loop import gradient_edit
+from phantomgrad._rules.loop._change import Change
 from phantomgrad._watch import trails, values
 from phantomgrad._watch.context import Context, Step
 from phantomgrad._watch.passes import Pass

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Affected, Location
-from phantomgrad._rules import gradient_edit, stale_gradient
+from phantomgrad._rules.loop import gradient_edit, stale_gradient
 from phantomgrad._torch.loop_hooks import gradient_of, version_of
 from phantomgrad._watch import trails, values
 from phantomgrad._watch.context import Context, Step

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from phantomgrad._frames import Trace, locate
-from phantomgrad._rules import not_updated
-from phantomgrad._rules.not_updated import Reason
+from phantomgrad._rules.loop import not_updated
+from phantomgrad._rules.loop.not_updated import Reason
 from phantomgrad._torch.loop_hooks import gradient_of
 from phantomgrad._watch import names, values
 from phantomgrad._watch.context import Context, Step

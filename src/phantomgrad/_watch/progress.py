@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from phantomgrad._rules import lost_update
+from phantomgrad._rules.loop import lost_update
 from phantomgrad._torch.loop_hooks import gradient_of, unseen
 from phantomgrad._watch import values
 from phantomgrad._watch.context import Context, Step

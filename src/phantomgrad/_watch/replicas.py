@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from phantomgrad._frames import Trace, is_user_file, locate
 from phantomgrad._report.model import Location
-from phantomgrad._rules import uneven_accumulation, unsynced
-from phantomgrad._rules.uneven_accumulation import Mean
-from phantomgrad._rules.unsynced import Cause, Digest
+from phantomgrad._rules.loop import uneven_accumulation, unsynced
+from phantomgrad._rules.loop.uneven_accumulation import Mean
+from phantomgrad._rules.loop.unsynced import Cause, Digest
 from phantomgrad._torch import loop_ranks
 from phantomgrad._torch.loop_hooks import gradient_of
 from phantomgrad._watch import names, values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, locate
-from phantomgrad._rules import dormant_rows
+from phantomgrad._rules.loop import dormant_rows
 from phantomgrad._torch.loop_hooks import gradient_of, unseen
 from phantomgrad._torch.loop_nodes import Node, number_of, saved
 from phantomgrad._watch import graph as graphs

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Affected, Unchecked
 from phantomgrad._report.wording import count
-from phantomgrad._rules import observer_effect
+from phantomgrad._rules.loop import observer_effect
 from phantomgrad._watch.context import Context
 from phantomgrad._watch.gates import Gate
 from phantomgrad._watch.graph import Graph

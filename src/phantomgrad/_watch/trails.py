@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace, capture, is_user_file
-from phantomgrad._rules.gradient_edit import STEPS_TO_CONFIRM
+from phantomgrad._rules.loop.gradient_edit import STEPS_TO_CONFIRM
 from phantomgrad._torch import loop_ranks
 from phantomgrad._watch import values
 from phantomgrad._watch.names import subclasses

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phantomgrad._rules._change import Change
+from phantomgrad._rules.loop._change import Change
 from phantomgrad._torch import loop_nodes
 from phantomgrad._torch.loop_hooks import address_of, unseen
 

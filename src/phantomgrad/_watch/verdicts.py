@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from phantomgrad._report.merge import identity
 from phantomgrad._report.model import Finding, Location, Report, Term
-from phantomgrad._rules import _unmoved_term
-from phantomgrad._rules._unmoved_term import Reading
+from phantomgrad._rules.loop import _unmoved_term
+from phantomgrad._rules.loop._unmoved_term import Reading
 from phantomgrad._watch import values
 from phantomgrad._watch.context import Context
 from phantomgrad._watch.passes import Pass

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
-from phantomgrad._rules import weight_edit
-from phantomgrad._rules._change import Change
-from phantomgrad._rules.weight_edit import Origin
+from phantomgrad._rules.loop import weight_edit
+from phantomgrad._rules.loop._change import Change
+from phantomgrad._rules.loop.weight_edit import Origin
 from phantomgrad._torch.loop_hooks import gradient_of, unseen
 from phantomgrad._watch import trails, values
 from phantomgrad._watch.context import Context, Step

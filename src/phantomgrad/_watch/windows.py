@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from phantomgrad._rules import stale_gradient
+from phantomgrad._rules.loop import stale_gradient
 from phantomgrad._watch import values
 from phantomgrad._watch.context import Context, Step
 from phantomgrad._watch.passes import Pass

@@ -14,8 +14,8 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Unchecked
 from phantomgrad._report.wording import number, percent
-from phantomgrad._rules import recompute
-from phantomgrad._rules._step import Step, line_of, totals
+from phantomgrad._rules.step import recompute
+from phantomgrad._rules.step._step import Step, line_of, totals
 from phantomgrad._tape import compiled, sweep
 from phantomgrad._tape.compiled import Function, Point, Slope
 from phantomgrad._tape.model import Call, Exchange, Region, Seeds, Value

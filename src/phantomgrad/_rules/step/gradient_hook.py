@@ -36,8 +36,8 @@ from collections.abc import Iterator
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules import _likeness
-from phantomgrad._rules._step import Step, line_of
+from phantomgrad._rules.step import _likeness
+from phantomgrad._rules.step._step import Step, line_of
 from phantomgrad._tape.model import Tap
 from phantomgrad._tape.numerics import finite, norm
 

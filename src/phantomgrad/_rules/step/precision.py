@@ -39,7 +39,7 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding
 from phantomgrad._report.wording import number, percent
-from phantomgrad._rules._step import Step
+from phantomgrad._rules.step._step import Step
 from phantomgrad._tape import operators, replay, sweep
 from phantomgrad._tape.model import Entry, Seeds
 from phantomgrad._tape.numerics import (

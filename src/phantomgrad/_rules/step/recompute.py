@@ -40,7 +40,7 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location, Unchecked
 from phantomgrad._report.wording import some
-from phantomgrad._rules._step import Effect, Step, line_of
+from phantomgrad._rules.step._step import Effect, Step, line_of
 from phantomgrad._tape.model import Hazard, Value
 from phantomgrad._tape.numerics import dense, epsilon, finite, norm, tolerance
 from phantomgrad._tape.sweep import Sweep

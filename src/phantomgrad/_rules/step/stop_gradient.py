@@ -40,9 +40,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from phantomgrad._report.model import Affected, Finding
-from phantomgrad._rules import _likeness, recompute
-from phantomgrad._rules._break_site import Site, Sites, is_power_iteration
-from phantomgrad._rules._step import Cause, Effect, Step, cancellation, negated, totals
+from phantomgrad._rules.step import _likeness, recompute
+from phantomgrad._rules.step._break_site import Site, Sites, is_power_iteration
+from phantomgrad._rules.step._step import Cause, Effect, Step, cancellation, negated, totals
 from phantomgrad._tape import sweep, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, scramble, widen

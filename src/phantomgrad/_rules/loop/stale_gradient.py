@@ -52,7 +52,7 @@ from collections.abc import Sequence
 
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
-from phantomgrad._rules._change import total
+from phantomgrad._rules.loop._change import total
 
 RULE = "stale-gradient"
 

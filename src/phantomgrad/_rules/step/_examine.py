@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import SEVERITIES, Finding, Report, Unchecked
-from phantomgrad._rules import _terms, gradient_hook, recompute, silent_term
-from phantomgrad._rules._cancellation import Cancellation
-from phantomgrad._rules._compiled import Compiled
-from phantomgrad._rules._step import Check, Step, line_of
-from phantomgrad._rules.precision import Precision
-from phantomgrad._rules.rounding import Rounding
-from phantomgrad._rules.stop_gradient import StopGradient
-from phantomgrad._rules.wrong_backward import WrongBackward
+from phantomgrad._rules.step import _terms, gradient_hook, recompute, silent_term
+from phantomgrad._rules.step._cancellation import Cancellation
+from phantomgrad._rules.step._compiled import Compiled
+from phantomgrad._rules.step._step import Check, Step, line_of
+from phantomgrad._rules.step.precision import Precision
+from phantomgrad._rules.step.rounding import Rounding
+from phantomgrad._rules.step.stop_gradient import StopGradient
+from phantomgrad._rules.step.wrong_backward import WrongBackward
 from phantomgrad._tape import terms
 from phantomgrad._tape.sweep import Sweep
 

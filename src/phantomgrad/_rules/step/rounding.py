@@ -42,9 +42,9 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules import silent_term
-from phantomgrad._rules._compiled import not_cancelled
-from phantomgrad._rules._step import Cause, Effect, Step, line_of, negated
+from phantomgrad._rules.step import silent_term
+from phantomgrad._rules.step._compiled import not_cancelled
+from phantomgrad._rules.step._step import Cause, Effect, Step, line_of, negated
 from phantomgrad._tape import nudge, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import (

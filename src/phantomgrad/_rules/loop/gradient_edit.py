@@ -59,7 +59,7 @@ from typing import Literal
 
 from phantomgrad._report.model import Affected, Finding, Location, Severity
 from phantomgrad._report.wording import count, number
-from phantomgrad._rules._change import Change, affected, total
+from phantomgrad._rules.loop._change import Change, affected, total
 
 RULE = "gradient-edit"
 STEPS_TO_CONFIRM = 3

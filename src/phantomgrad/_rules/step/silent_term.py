@@ -40,7 +40,7 @@ from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location
-from phantomgrad._rules._step import Effect, Step, cancellation, negated
+from phantomgrad._rules.step._step import Effect, Step, cancellation, negated
 from phantomgrad._tape import nudge, replay, stillness, sweep
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import epsilon, joint_norm, norm, scramble

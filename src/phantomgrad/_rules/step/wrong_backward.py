@@ -50,8 +50,8 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
-from phantomgrad._rules import _likeness, recompute
-from phantomgrad._rules._step import Cause, Effect, Step, line_of, totals
+from phantomgrad._rules.step import _likeness, recompute
+from phantomgrad._rules.step._step import Cause, Effect, Step, line_of, totals
 from phantomgrad._tape import operators, outside, references, sweep, synthetic
 from phantomgrad._tape.model import Entry, Value
 from phantomgrad._tape.numerics import (

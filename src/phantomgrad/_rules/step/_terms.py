@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Term
-from phantomgrad._rules._step import Effect, Step
+from phantomgrad._rules.step._step import Effect, Step
 from phantomgrad._tape import sweep
 from phantomgrad._tape.numerics import norm, single
 from phantomgrad._tape.terms import Summand

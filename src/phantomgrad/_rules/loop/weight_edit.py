@@ -64,7 +64,7 @@ from typing import Literal
 
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
-from phantomgrad._rules._change import Change, affected, total
+from phantomgrad._rules.loop._change import Change, affected, total
 
 RULE = "weight-edit"
 _STRONGEST_DECAY = 0.95

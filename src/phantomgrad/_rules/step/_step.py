@@ -12,7 +12,7 @@ from torch import Tensor
 from phantomgrad._frames import Trace, locate, user_sites
 from phantomgrad._report.model import Affected, Finding, Location, Unchecked
 from phantomgrad._report.wording import number
-from phantomgrad._rules._affected import describe
+from phantomgrad._rules.step._affected import describe
 from phantomgrad._tape import sweep
 from phantomgrad._tape.model import Backward, Entry, Seeds, Tape, Value
 from phantomgrad._tape.numerics import dot, epsilon, finite, joint_norm, norm, rms, single

@@ -10,7 +10,7 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules._step import Step, line_of
+from phantomgrad._rules.step._step import Step, line_of
 from phantomgrad._tape import replay
 from phantomgrad._tape.model import Entry
 from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, widen

@@ -1,0 +1,1 @@
+"""Rules about the difference between checkpoints."""

@@ -1,0 +1,1 @@
+"""Rules about a training loop: what becomes of the gradient, and of the weights."""
