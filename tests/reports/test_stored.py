@@ -19,7 +19,7 @@ def strict_json(text):
 
 @pytest.fixture(scope="module")
 def schema():
-    return json.loads(command("report", "--schema").stdout)
+    return json.loads(stored.schema())
 
 
 @pytest.mark.parametrize("report", [Report(), full_report(), hostile_report()])

@@ -1,7 +1,8 @@
-"""A report as JSON, and back. `report.schema.json` describes the format.
+"""A report as JSON, and back. Pydantic derives the reader and the schema from `model`.
 
 The stored form mirrors the dataclasses, except that a location is spread into its owner: the
-innermost frame's fields, and the other frames as `stack`.
+innermost frame's fields, and the other frames as `stack`. A field that is added to a dataclass
+needs a default, so that older reports still open. Its docstring describes it in the schema.
 """
 
 import dataclasses
@@ -10,26 +11,20 @@ import json
 import math
 import typing
 from collections.abc import Mapping
-from types import UnionType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from phantomgrad import _files
 from phantomgrad._errors import InputError
 from phantomgrad._report import source
-from phantomgrad._report.model import Finding, Frame, Located, Location, Report
+from phantomgrad._report.model import Finding, Frame, Located, Report
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 SCHEMA = 1
 _SIZE_LIMIT = 1 << 29
 # JSON has no such numbers, so they are stored as these strings, which `float` reads.
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-_NAMES = {
-    str: "a string",
-    int: "an integer",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
 
 
 def render(report: Report) -> str:
@@ -49,19 +44,30 @@ def from_dict(data: object) -> Report:
     Raises:
         InputError: if the data is not a report, or is from a newer schema.
     """
-    if not isinstance(data, dict) or "schema" not in data:
-        raise InputError('it has no "schema" field, so it is not a phantomgrad report')
-    schema = _expect(data["schema"], int, "schema")
-    if schema > SCHEMA:
-        raise InputError(
-            f"it has schema {schema}, which is newer than this version of phantomgrad reads "
-            f"(schema {SCHEMA}). Upgrade phantomgrad"
-        )
-    if schema != SCHEMA:
-        raise InputError(f"there is no schema {schema}")
-    _expect(data.get("findings"), list, "findings")
-    report: Report = _decode(data, Report, "")
-    return report
+    from pydantic import ValidationError
+
+    match data:
+        case {"schema": int(version)} if version > SCHEMA:
+            raise InputError(
+                f"it has schema {version}, which is newer than this version of phantomgrad reads "
+                f"(schema {SCHEMA}). Upgrade phantomgrad"
+            )
+        case {"schema": version, "findings": findings, **rest} if version == SCHEMA:
+            fields = {"findings": findings, **rest}
+        case _:
+            raise InputError(
+                f'it lacks "schema": {SCHEMA} or "findings", so it is not a phantomgrad report'
+            )
+    for name in _located_lists():
+        if isinstance(records := fields.get(name), list):
+            fields[name] = [_gather(item) if isinstance(item, dict) else item for item in records]
+    try:
+        return _adapter().validate_python([fields])[0]
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        place = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in error["loc"][1:])
+        problem = "is missing" if error["type"] == "missing" else error["msg"]
+        raise InputError(f"{place[1:]} {problem.removeprefix('Input ')}") from None
 
 
 def load(path: _files.StrPath) -> Report:
@@ -76,6 +82,72 @@ def load(path: _files.StrPath) -> Report:
             f"Cannot read {path}: it is not valid JSON, or is cut short ({error}). "
             "Give a file that --json wrote."
         ) from None
+
+
+def schema() -> str:
+    """The JSON Schema of what `render` writes."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        ignored_warning_kinds = {"non-serializable-default"}  # noqa: RUF012
+
+        def float_schema(self, schema: Any) -> dict[str, Any]:
+            return {"anyOf": [{"type": "number"}, {"enum": [*_NOT_FINITE.values()]}]}
+
+        def field_title_should_be_set(self, schema: Any) -> bool:
+            return False
+
+    types = _adapter().json_schema(schema_generator=Generator)["$defs"]
+    place = types["Frame"]["properties"] | {
+        "file": {"type": ["string", "null"], "description": "Null where there is no source."},
+        "line": {"type": ["integer", "null"]},
+        "stack": types.pop("Location")["properties"]["frames"]
+        | {"description": "The callers, innermost first."},
+    }
+    for described in types.values():
+        if described.get("properties", {}).pop("location", None):
+            described["properties"] |= place
+    types["Finding"]["properties"]["params"] = {"type": "array", "items": {"type": "string"}}
+    report = types.pop("Report")
+    report["required"] = ["schema", "ok", "findings", "unchecked"]
+    report["properties"] |= {
+        "schema": {"const": SCHEMA},
+        "ok": {"type": "boolean", "description": Report.ok.__doc__},
+        "complete": {"type": "boolean", "description": Report.complete.__doc__},
+    }
+    return json.dumps({"$schema": Generator.schema_dialect, **report, "$defs": types}, indent=2)
+
+
+@functools.cache
+def _adapter() -> "TypeAdapter[list[Report]]":
+    # Pydantic is imported late, since a training process only writes reports. It takes a
+    # configuration for a list of dataclasses, and not for a dataclass itself.
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(list[Report], config={"use_attribute_docstrings": True})
+
+
+def _located_lists() -> list[str]:
+    """The fields of a report whose items have a location."""
+    return [
+        name
+        for name, hint in typing.get_type_hints(Report).items()
+        if any(
+            isinstance(item, type) and issubclass(item, Located) for item in typing.get_args(hint)
+        )
+    ]
+
+
+def _gather(record: dict[str, Any]) -> dict[str, Any]:
+    """A stored record in the shape of its dataclass."""
+    stack = record.get("stack", [])
+    frames = [record, *(stack if isinstance(stack, list) else [stack])]
+    # A report may come from anyone, so it must not make us read the files that it names.
+    frames = [f | {"source": f.get("source") or ""} if isinstance(f, dict) else f for f in frames]
+    gathered = record | {"location": {"frames": [] if record.get("file") is None else frames}}
+    if not record.get("affected") and isinstance(names := record.get("params"), list):
+        gathered["affected"] = [{"name": name} for name in names]
+    return gathered
 
 
 def _encode(value: Any) -> Any:
@@ -99,71 +171,3 @@ def _encode(value: Any) -> Any:
         innermost, *stack = data.pop("location")["frames"] or [{"file": None, "line": None}]
         data |= {**innermost, "stack": stack}
     return data
-
-
-def _decode(value: Any, kind: Any, path: str) -> Any:
-    """`value` as the type `kind`. `path` says where in the report it stands."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return value
-    if origin is UnionType:
-        return None if value is None else _decode(value, arguments[0], path)
-    if origin is Literal:
-        if value not in arguments:
-            raise InputError(f"{path} should be one of {', '.join(arguments)}")
-        return value
-    if origin is tuple:
-        items = _expect(value, list, path)
-        if arguments[-1] is not ... and len(items) != len(arguments):
-            raise InputError(f"{path} should have {len(arguments)} items")
-        return tuple(_decode(item, arguments[0], f"{path}[{i}]") for i, item in enumerate(items))
-    if origin is Mapping:
-        pairs = _expect(value, dict, path).items()
-        return {key: _decode(item, arguments[1], f"{path}[{key!r}]") for key, item in pairs}
-    if kind is float and (type(value) is int or value in _NOT_FINITE.values()):
-        return float(value)
-    if kind in _NAMES:
-        return _expect(value, kind, path)
-    return _decode_record(dict(_expect(value, dict, path)), kind, path)
-
-
-def _decode_record(data: dict[str, Any], kind: Any, path: str) -> Any:
-    prefix = f"{path}." if path else ""
-    if kind is Frame:
-        # A report may come from anyone, so it must not make us read the files that it names.
-        data["source"] = data.get("source") or ""
-    if kind is Finding and not data.get("affected"):
-        names = _decode(data.get("params", []), tuple[str, ...], f"{prefix}params")
-        data["affected"] = [{"name": name} for name in names]
-    values = {}
-    for name, (hint, required) in _fields(kind).items():
-        if hint is Location:
-            values[name] = _decode_location(data, path)
-        elif name in data:
-            values[name] = _decode(data[name], hint, prefix + name)
-        elif required:
-            raise InputError(f"{prefix}{name} is missing")
-    return kind(**values)
-
-
-def _decode_location(data: dict[str, Any], path: str) -> Location:
-    if data.get("file") is None:
-        return Location()
-    stack = _decode(data.get("stack", []), tuple[Frame, ...], f"{path}.stack")
-    return Location((_decode(data, Frame, path), *stack))
-
-
-@functools.cache
-def _fields(kind: Any) -> dict[str, tuple[Any, bool]]:
-    """Each field's type, and whether it has no default."""
-    hints = typing.get_type_hints(kind)
-    return {
-        field.name: (hints[field.name], field.default is field.default_factory)
-        for field in dataclasses.fields(kind)
-    }
-
-
-def _expect(value: Any, kind: type, path: str) -> Any:
-    if type(value) is not kind:
-        raise InputError(f"{path} should be {_NAMES[kind]}")
-    return value
