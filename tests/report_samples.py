@@ -73,6 +73,15 @@ def full_report():
     )
 
 
+def covered_report():
+    """The full report, with what it proved."""
+    return replace(
+        full_report(),
+        coverage={"log": 1.0, "gradient": 0.5, "optimizer": 1.0, "update": 0.999, "weights": 1.0},
+        unproved={"gradient": ("head.weight",), "update": ("norm.weight",)},
+    )
+
+
 def hostile_report():
     """A report with markup and terminal escapes wherever a user's text can go."""
     text = HOSTILE
@@ -88,8 +97,10 @@ def hostile_report():
     return Report(
         subject=text,
         findings=(bad, replace(bad, accepted=text)),
-        unchecked=(Unchecked(reason=text, location=location),),
+        unchecked=(Unchecked(reason=text, location=location, subjects=(text,), accepted=text),),
         terms=(Term(value=0.0, norm=1.0, push={text: 1.0}, location=location),),
+        coverage={text: 0.5},
+        unproved={text: (text,)},
         unmatched=(text,),
         scope=(text,),
     )

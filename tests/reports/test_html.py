@@ -7,7 +7,7 @@ from dataclasses import replace
 from html import escape, unescape
 
 import pytest
-from report_samples import at, finding, full_report, hostile_report
+from report_samples import at, covered_report, finding, full_report, hostile_report
 
 from phantomgrad._report import html
 from phantomgrad._report.model import Report
@@ -16,7 +16,7 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))
 MANY = tuple(finding(location=at("deep/" * 40 + "losses.py", line)) for line in range(1, 501))
 REPORTS = {
     "none": Report(),
-    "full": full_report(),
+    "full": covered_report(),
     "many": replace(full_report(), findings=MANY),
     "hostile": hostile_report(),
 }
@@ -88,6 +88,7 @@ def test_page_holds_every_part_of_a_run(browser):
     facts = browser[1]["full 1400"]
     for part in ("(C + u) - C", "audited in full", "0, yet it pushes", "a thread was not seen"):
         assert part in facts["text"]
+    assert "Not proved at gradient: head.weight" in facts["text"]
     assert facts["images"] == [2] * 5
 
 

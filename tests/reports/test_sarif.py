@@ -34,11 +34,39 @@ def test_findings_acceptance_and_gaps_all_reach_sarif():
     assert [(r["ruleId"], r["level"], "suppressions" in r) for r in run["results"]] == [
         ("gradient-edit", "note", False),
         ("rounding", "error", False),
-        ("stop-gradient", "warning", True),
+    ]
+    assert run["properties"]["accepted"] == [
+        {"finding": "warning[stop-gradient] at losses.py:14:12", "reason": "a teacher"}
     ]
     assert all("uri" in place(result)["artifactLocation"] for result in run["results"])
     (gap,) = run["invocations"][0]["toolExecutionNotifications"]
     assert "a thread was not seen" in gap["message"]["text"]
+
+
+def test_results_have_all_that_github_requires():
+    twins = (finding(location=at(line=30)), finding(location=Location()))
+    run = run_of(Report(findings=(*full_report().findings, *twins)))
+    for rule in run["tool"]["driver"]["rules"]:
+        assert 40 < len(rule["fullDescription"]["text"]) <= 1024
+        assert rule["help"]["markdown"].startswith(rule["shortDescription"]["text"])
+    for result in run["results"]:
+        assert place(result)["region"].keys() >= {
+            "startLine",
+            "endLine",
+            "startColumn",
+            "endColumn",
+        }
+    assert len(set(map(fingerprint, run["results"]))) == 4
+
+
+def fingerprint(result):
+    return result["partialFingerprints"]["primaryLocationLineHash"]
+
+
+def test_alert_stays_the_same_when_its_line_moves_or_the_model_grows():
+    before, after = finding(), finding(location=at(line=99), affected=())
+    prints = [fingerprint(run_of(Report(findings=(f,)))["results"][0]) for f in (before, after)]
+    assert prints[0] == prints[1]
 
 
 def test_a_run_that_saw_nothing_is_not_a_success():

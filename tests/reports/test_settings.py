@@ -144,6 +144,10 @@ def test_settings_saved_on_windows_mean_the_same(encoding):
         (ENTRY.replace("meant", " "), "not empty"),
         (ENTRY.replace('file = "losses.py"', ""), "would accept rounding everywhere"),
         (ENTRY.replace('"hide"', "hide"), "line 4"),
+        (ENTRY + 'unchecked = "a thread"', "cannot have rule"),
+        ('[tool.phantomgrad]\nallow = ["straight_through"]', "Did you mean 'straight-through'?"),
+        ('[tool.phantomgrad]\nallow = ["rounding"]', "is a rule, and allow takes techniques"),
+        ("[tool.phantomgrad]\nallow = true", "should be a list"),
         ('[tool.phantomgrad]\nstrict = "no"', "true or false"),
         ('[tool.phantomgrad]\nfail-on = "errors"', "Did you mean 'error'?"),
     ],
@@ -151,6 +155,30 @@ def test_settings_saved_on_windows_mean_the_same(encoding):
 def test_mistake_is_an_error_that_names_the_way_out(text, cause):
     with pytest.raises(pg.InputError, match=re.escape(cause)):
         load(text)
+
+
+def test_allowed_technique_accepts_only_its_own_findings_and_never_rounding():
+    findings = (
+        finding(rule="stop-gradient", technique="straight-through"),
+        finding(rule="stop-gradient", technique="policy-ratio"),
+        finding(rule="wrong-backward"),
+        finding(rule="rounding", technique="straight-through"),
+    )
+    report = load('[tool.phantomgrad]\nallow = ["straight-through"]').apply(
+        Report(findings=findings)
+    )
+    assert [f.is_alarm for f in report.findings] == [False, True, True, True]
+    Path("r.json").write_text(Report(findings=findings[:2]).to_json())
+    assert command("report", "r.json").exit_code == 10
+    assert command("report", "r.json", "--allow", "policy-ratio").exit_code == 0
+
+
+def test_entry_with_the_placeholder_is_pointed_out():
+    report = load(_settings.Settings().accept(finding()).entry).apply(Report(findings=(finding(),)))
+    assert report.ok
+    assert "still a placeholder in the entry for error[rounding] at losses.py:14" in str(report)
+    assert "still a placeholder" in report.to_html()
+    assert "placeholder" not in str(load(ENTRY).apply(Report(findings=(finding(),))))
 
 
 def test_chosen_file_must_exist():

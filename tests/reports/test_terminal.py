@@ -1,7 +1,7 @@
 import io
 
 import pytest
-from report_samples import at, finding, full_report, hostile_report
+from report_samples import at, covered_report, finding, full_report, hostile_report
 
 from phantomgrad._report import terminal
 from phantomgrad._report.model import Frame, Location, Report, Timeline, Unchecked
@@ -72,6 +72,19 @@ def test_escapes_and_markup_stay_text(encoding, monkeypatch):
     text = stream.buffer.getvalue().decode(encoding)
     assert text.replace("\n", "").isprintable()
     assert r"\x1b[2J\x9b31m\u202e[bold red]" in text
+
+
+def test_coverage_is_one_line_in_which_only_the_whole_reads_100():
+    line = "proved: log 100% > gradient 50% > optimizer 100% > update 99% > weights 100%"
+    assert str(covered_report()).splitlines()[-2] == line
+
+
+def test_technique_brings_safe_advice_and_the_line_that_allows_it():
+    ratio = finding(rule="stop-gradient", technique="policy-ratio", help="drop the detach")
+    text = str(Report(findings=(ratio,)))
+    assert "drop the detach" not in text
+    assert "keep the detach" in text
+    assert 'allow = ["policy-ratio"]' in text
 
 
 def test_a_terminal_gets_colour(monkeypatch):

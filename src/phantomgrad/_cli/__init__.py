@@ -8,6 +8,7 @@ from phantomgrad._cli.group import Commands
 @click.group(
     cls=Commands,
     modules={
+        "accept": "accept",
         "demo": "demo",
         "diff": "diff",
         "explain": "explain",

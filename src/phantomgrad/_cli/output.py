@@ -15,7 +15,7 @@ import click
 from phantomgrad import _files, _settings
 from phantomgrad._errors import InputError
 from phantomgrad._report import terminal
-from phantomgrad._report.model import SEVERITIES, Finding, Report
+from phantomgrad._report.model import Finding, Report
 
 CLEAN, BAD_INPUT, FINDINGS, NOTHING_AUDITED = 0, 2, 10, 11
 
@@ -88,11 +88,7 @@ class Output:
         """The exit status for a report to which the settings have been applied."""
         if report.is_empty:
             return NOTHING_AUDITED
-        if self.fail_on == "never":
-            return CLEAN
-        failing = SEVERITIES[: _settings.FAIL_LEVELS.index(self.fail_on) + 1]
-        found = any(f.severity in failing and f.accepted is None for f in report.findings)
-        return FINDINGS if found or (report.strict and not report.complete) else CLEAN
+        return FINDINGS if self.settings.fails(report) else CLEAN
 
 
 def _reporter(name: str) -> Any:
@@ -128,6 +124,12 @@ _OPTIONS = (
     _path_option("--html", "FILE", "Write the report as one HTML page that works offline."),
     _path_option("--sarif", "FILE", "Write the report as SARIF 2.1.0, for code scanning."),
     _path_option("--tensorboard", "DIR", "Write each term's value and gradient norm as events."),
+    click.option(
+        "--allow",
+        multiple=True,
+        metavar="NAME",
+        help="Accept every finding that fits this technique, such as straight-through. Repeatable.",
+    ),
     click.option("--strict", is_flag=True, help="Also fail if anything is unchecked."),
     click.option(
         "--fail-on",
@@ -141,7 +143,7 @@ _OPTIONS = (
 def _take_output(options: dict[str, Any]) -> Output:
     """Remove the report options from a command's, and gather them."""
     config = options.pop("config")
-    settings = _settings.load(config)
+    settings = _settings.load(config, allow=options.pop("allow"))
     settings = replace(
         settings,
         strict=options.pop("strict") or settings.strict,

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from phantomgrad._report import charts, source, terms, wording
-from phantomgrad._report.model import Report
+from phantomgrad._report.model import LINKS, Report
 
 
 def render(report: Report) -> str:
@@ -35,5 +35,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(charts=charts, source=source, terms=terms, wording=wording)
+    environment.globals.update(
+        LINKS=LINKS, charts=charts, source=source, terms=terms, wording=wording
+    )
     return environment

@@ -7,6 +7,17 @@ from typing import Any, Literal
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 """The gravest first."""
+LINKS: Mapping[str, str] = {
+    "log": "the logged loss is the one that is trained",
+    "gradient": "backward gives the derivative of that loss",
+    "ranks": "every copy of a weight gets the ranks' combined gradient",
+    "optimizer": "the optimizer receives that gradient",
+    "update": "the step follows from it",
+    "weights": "the next forward pass uses the updated weights",
+}
+"""The chain from the logged loss to the next weights, in order, with what each link claims."""
+PLACEHOLDER = "TODO: say why this is intended"
+"""The reason in an entry that a report proposes."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,8 @@ class Finding(Located):
     affected: tuple[Affected, ...] = ()
     evidence: Mapping[str, Any] = field(default_factory=dict)
     ranks: tuple[int, ...] = ()
+    subjects: tuple[str, ...] = ()
+    """In a report made of several: the scripts, tests or checkpoints that have this finding."""
     accepted: str | None = None
     """The reason given in the user's settings, if they accept this finding."""
     entry: str = ""
@@ -133,6 +146,8 @@ class Unchecked(Located):
 
     reason: str
     ranks: tuple[int, ...] = ()
+    subjects: tuple[str, ...] = ()
+    """In a report made of several: the scripts, tests or checkpoints that have this item."""
     accepted: str | None = None
     """The reason given in the user's settings, if they accept that this is unchecked."""
 
@@ -193,10 +208,15 @@ class Report:
         return not self.unchecked
 
     @property
+    def fails_strictly(self) -> bool:
+        """Whether the report is strict, and something is unchecked and not accepted."""
+        return self.strict and any(item.accepted is None for item in self.unchecked)
+
+    @property
     def ok(self) -> bool:
         """False with any error or warning that is not accepted, or if nothing was audited."""
         alarmed = any(finding.is_alarm for finding in self.findings)
-        return not (alarmed or self.is_empty) and (self.complete or not self.strict)
+        return not (alarmed or self.is_empty or self.fails_strictly)
 
     # The reporters import this module, so it can import them only on use.
 
@@ -206,10 +226,19 @@ class Report:
 
         return stored.render(self)
 
+    def to_html(self) -> str:
+        """The report as one page that works offline."""
+        from phantomgrad._report import html
+
+        return html.render(self)
+
     def __str__(self) -> str:
         from phantomgrad._report import terminal
 
         return terminal.render(self)
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        printer.text(str(self))
 
     def _repr_html_(self) -> str:
         from phantomgrad._report import html

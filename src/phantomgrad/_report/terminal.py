@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from phantomgrad._report import source, terms, wording
-from phantomgrad._report.model import Finding, Frame, Report
+from phantomgrad._report.model import Finding, Frame, Report, Unchecked
 from phantomgrad._report.source import plain
 
 __all__ = ["plain", "print_finding", "print_report", "render"]
@@ -66,6 +66,7 @@ def _report(report: Report, shown: Collection[Finding] = ()) -> Iterator[Text]:
         if lines := list(section):
             yield from lines
             yield Text()
+    yield from _coverage(report)
     yield Text.assemble(
         "phantomgrad: ",
         (wording.verdict(report), _COLOURS[wording.mood(report)]),
@@ -141,11 +142,29 @@ def _wrapped(head: Text, text: str, indent: int = 2) -> Iterator[Text]:
 
 
 def _unchecked(report: Report) -> Iterator[Text]:
-    for entry in report.unchecked:
-        yield from _wrapped(Text.assemble(("unchecked", "bold magenta"), ": "), entry.reason)
-        places = [source.place(frame) for frame in entry.location.frames[:1]]
-        if where := ", ".join(filter(None, [*places, wording.when(entry)])):
-            yield Text.assemble((" --> ", _MARGIN), where)
+    groups: dict[tuple[str, str | None], list[Unchecked]] = {}
+    for item in report.unchecked:
+        groups.setdefault((item.reason, item.accepted), []).append(item)
+    for (reason, accepted), items in groups.items():
+        title = (
+            ("accepted unchecked", _COLOURS["good"]) if accepted else ("unchecked", "bold magenta")
+        )
+        yield from _wrapped(Text.assemble(title, ": "), reason)
+        for item in items:
+            places = [source.place(frame) for frame in item.location.frames[:1]]
+            if where := ", ".join(filter(None, [*places, plain(wording.when(item))])):
+                yield Text.assemble((" --> ", _MARGIN), where)
+        if accepted:
+            yield from _field(" ", "reason", accepted)
+
+
+def _coverage(report: Report) -> Iterator[Text]:
+    links = [
+        Text(f"{plain(name)} {wording.proved(share)}", "green" if share >= 1 else "bold yellow")
+        for name, share in wording.links(report)
+    ]
+    if links:
+        yield Text.assemble(("proved", "bold"), ": ", Text(" > ").join(links))
 
 
 def _terms(report: Report) -> Iterator[Text]:
@@ -177,3 +196,6 @@ def _remarks(report: Report) -> Iterator[Text]:
     for entry in report.unmatched:
         head = Text.assemble(("settings", "bold yellow"), ": ")
         yield from _wrapped(head, f"this entry matches nothing: {entry}")
+    for title in wording.unexplained(report):
+        head = Text.assemble(("settings", "bold yellow"), ": ")
+        yield from _wrapped(head, f"the reason is still a placeholder in the entry for {title}")

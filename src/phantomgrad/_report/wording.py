@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from phantomgrad._report.model import SEVERITIES, Affected, Finding, Report, Unchecked
+from phantomgrad._report import source
+from phantomgrad._report.model import LINKS, SEVERITIES, Affected, Finding, Report, Unchecked
+from phantomgrad._techniques import DESCRIPTIONS, NEVER_ALLOWED
 
 
 def count(number: int, noun: str) -> str:
@@ -49,17 +51,52 @@ def parameter(affected: Affected, kind: str) -> str:
 
 
 def when(item: Finding | Unchecked) -> str:
-    """The first step and the ranks at which something was seen, or ""."""
+    """The first step, the ranks and the subjects in which something was seen, or ""."""
     parts = [] if item.step is None else [f"first at step {item.step}"]
     if item.ranks:
         ranks = some([str(rank) for rank in item.ranks], 8)
         parts.append(f"on rank{'s' if len(item.ranks) > 1 else ''} {ranks}")
+    if item.subjects:
+        parts.append(f"in {some(item.subjects, 3)}")
     return ", ".join(parts)
+
+
+def title(item: Finding | Unchecked) -> str:
+    """One line, safe to print, that names an item and says where it is."""
+    if isinstance(item, Unchecked):
+        name, names = f"unchecked ({source.shorten(item.reason, 60)})", []
+    else:
+        name, names = f"{item.severity}[{item.rule}]", item.params
+    if item.location.frames:
+        return f"{source.plain(name)} at {source.place(item.location.frames[0])}"
+    return source.plain(f"{name} on {some(names, 3)}" if names else name)
+
+
+def is_placeholder(reason: str | None) -> bool:
+    return reason is not None and reason.lstrip().upper().startswith("TODO")
+
+
+def unexplained(report: Report) -> list[str]:
+    """The titles of the items that are accepted with a reason that nobody has written yet."""
+    items: list[Finding | Unchecked] = [*report.findings, *report.unchecked]
+    return [title(item) for item in items if is_placeholder(item.accepted)]
+
+
+def links(report: Report) -> list[tuple[str, float]]:
+    """The links that apply, in the order of the chain, each with its share."""
+    names = dict.fromkeys([*LINKS, *report.coverage])
+    return [(name, report.coverage[name]) for name in names if name in report.coverage]
+
+
+def proved(share: float) -> str:
+    """A link's share. Only the whole reads 100%."""
+    return percent(share if share >= 1 else min(share, 0.99))
 
 
 def explanation(finding: Finding, kind: str, listed: int = 6) -> dict[str, str]:
     """What a finding says beyond its message, by heading. `listed` parameters are named."""
     moves = [f"{s.checkpoint} {number(s.moved)}" for s in finding.history if s.moved is not None]
+    kind = "diff" if "seen_in" in finding.evidence else kind
     fields = {
         "why": finding.why,
         "evidence": finding.proof,
@@ -69,6 +106,14 @@ def explanation(finding: Finding, kind: str, listed: int = 6) -> dict[str, str]:
         "looks like": finding.looks_like,
         "help": finding.help,
     }
+    if finding.rule not in NEVER_ALLOWED and (known := DESCRIPTIONS.get(finding.technique or "")):
+        fields["looks like"] = f"{known.title}: {known.what}"
+        fields["help"] = known.advice
+        if finding.is_alarm:
+            fields["allow"] = (
+                f'allow = ["{finding.technique}"] under [tool.phantomgrad], or --allow '
+                f"{finding.technique}, accepts this technique everywhere"
+            )
     return {name: text for name, text in fields.items() if text}
 
 
@@ -104,7 +149,10 @@ def tally(report: Report) -> list[str]:
     parts = [count(notes, "note")] if notes else []
     if accepted:
         parts.append(f"{accepted:,} accepted")
-    parts.append(f"{len(report.unchecked):,} unchecked")
+    excused = sum(item.accepted is not None for item in report.unchecked)
+    parts.append(
+        f"{len(report.unchecked):,} unchecked" + f", {excused:,} of them accepted" * bool(excused)
+    )
     if timeline := report.timeline:
         watched = count(timeline.watched, "step")
         parts.append(f"{watched} watched, {len(timeline.audited):,} audited in full")

@@ -1,60 +1,17 @@
-"""Match findings against the entries that accept them."""
+"""Mark what the user accepts in a report, and decide whether the rest fails it."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from phantomgrad._catalog import RULES
-from phantomgrad._report import source
-from phantomgrad._report.model import SEVERITIES, Finding, Frame, Report
+from phantomgrad._report import merge, source
+from phantomgrad._report.model import PLACEHOLDER, SEVERITIES, Finding, Report, Unchecked
+from phantomgrad._settings.entry import Entry
+from phantomgrad._techniques import NEVER_ALLOWED
 
 FAIL_LEVELS = (*SEVERITIES, "never")
-_LISTED_PARAMS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class Entry:
-    """One `[[tool.phantomgrad.accept]]` table. A finding must match every key that it has."""
-
-    rule: str
-    file: str | None = None
-    module: str | None = None
-    function: str | None = None
-    params: tuple[str, ...] = ()
-    reason: str
-
-    def matches(self, finding: Finding, roots: Sequence[Path]) -> bool:
-        # Only the innermost frame counts, or an entry for `main` would accept a whole program.
-        frame = finding.location.frames[0] if finding.location.frames else None
-        return (
-            finding.rule == self.rule and self._covers(finding.params) and self._is_at(frame, roots)
-        )
-
-    def pairs(self) -> list[str]:
-        """The keys that say what is accepted, as TOML."""
-        texts = {key: getattr(self, key) for key in ("rule", "file", "module", "function")}
-        pairs = [f"{key} = {_quoted(text)}" for key, text in texts.items() if text]
-        if self.params:
-            pairs.append(f"params = [{', '.join(map(_quoted, self.params))}]")
-        return pairs
-
-    def _is_at(self, frame: Frame | None, roots: Sequence[Path]) -> bool:
-        if frame is None:
-            return not (self.file or self.module or self.function)
-        if self.file and _real(frame.file) not in [_real(root / self.file) for root in roots]:
-            return False
-        if self.module and not f"{frame.module}.".startswith(f"{self.module}."):
-            return False
-        return not self.function or f".{frame.function}".endswith(f".{self.function}")
-
-    def _covers(self, names: list[str]) -> bool:
-        if not self.params:
-            return True
-        # Names may hold brackets, so `*` is the only wildcard.
-        pattern = "|".join(".*".join(map(re.escape, glob.split("*"))) for glob in self.params)
-        return bool(names) and all(re.fullmatch(pattern, name, re.DOTALL) for name in names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,76 +19,58 @@ class Settings:
     """The settings in force. Entries name files from the folder `root`."""
 
     root: Path = field(default_factory=Path.cwd)
+    path: Path | None = None
+    """The file that they were read from."""
     entries: tuple[Entry, ...] = ()
+    allow: tuple[str, ...] = ()
+    """The techniques whose findings are accepted wherever they are."""
     strict: bool = False
     fail_on: str = "warning"
 
     def accept(self, finding: Finding, roots: Sequence[Path] = ()) -> Finding:
         """The finding marked as accepted, or else with the entry that would accept it."""
-        for entry in self.entries:
-            if entry.matches(finding, roots or [self.root]):
-                return replace(finding, accepted=entry.reason, entry="")
-        if not finding.is_alarm or finding.entry:
-            return finding
-        entry = self._entry_for(finding)
-        if not (entry.file or entry.module or entry.params):
-            return finding
-        lines = ["[[tool.phantomgrad.accept]]", *entry.pairs(), f"reason = {_quoted(entry.reason)}"]
-        return replace(finding, entry="\n".join(lines))
+        roots = roots or [self.root]
+        if (reason := self._reason(finding, roots)) is not None:
+            return replace(finding, accepted=reason, entry="")
+        if finding.technique in self.allow and finding.rule not in NEVER_ALLOWED:
+            return replace(finding, accepted=f"{finding.technique} is allowed", entry="")
+        entry = Entry.narrowest(finding, roots, PLACEHOLDER) if finding.is_alarm else None
+        return replace(finding, entry=entry.toml()) if entry else finding
 
     def apply(self, report: Report) -> Report:
-        """The report with its findings marked, and with the entries that match none of them."""
-        roots = self._roots(report)
+        """The report with its items marked, and with the entries that match none of them."""
+        roots = self.roots(report)
+        items: list[Finding | Unchecked] = [*report.findings, *report.unchecked]
         unmatched = [
             ", ".join(entry.pairs())
             for entry in self.entries
-            if report.kind in RULES[entry.rule]
-            and not any(entry.matches(finding, roots) for finding in report.findings)
+            if (entry.rule is None or report.kind in RULES[entry.rule])
+            and not any(entry.matches(item, roots) for item in items)
         ]
         return replace(
             report,
             findings=tuple(self.accept(finding, roots) for finding in report.findings),
+            unchecked=tuple(
+                replace(item, accepted=self._reason(item, roots) or item.accepted)
+                for item in merge.distinct(report.unchecked)
+            ),
             unmatched=tuple(unmatched),
             strict=report.strict or self.strict,
         )
 
-    def _roots(self, report: Report) -> list[Path]:
+    def fails(self, report: Report) -> bool:
+        """Whether a marked report has an open item that is grave enough for `fail_on`."""
+        if self.fail_on == "never":
+            return False
+        failing = SEVERITIES[: FAIL_LEVELS.index(self.fail_on) + 1]
+        found = any(f.severity in failing and f.accepted is None for f in report.findings)
+        return found or report.fails_strictly
+
+    def roots(self, report: Report) -> list[Path]:
         """`root`, and its counterpart in the checkout that a saved report was made in."""
         if not report.root:
             return [self.root]
         return [self.root, Path(report.root, os.path.relpath(self.root, source.repository()))]
 
-    def _entry_for(self, finding: Finding) -> Entry:
-        entry = Entry(rule=finding.rule, reason="TODO: say why this is intended")
-        if not finding.location.frames:
-            return replace(entry, params=_patterns(finding.params))
-        frame = finding.location.frames[0]
-        entry = replace(entry, function=frame.function or None)
-        path, root = _real(frame.file), _real(self.root)
-        # Code with no file, such as a notebook cell, has only its module's name to go by.
-        is_own = os.path.isfile(path) and not source.is_installed(frame)  # noqa: PTH113
-        is_own &= path.is_relative_to(root) or frame.module == "__main__"
-        if frame.module and not is_own:
-            return replace(entry, module=frame.module)
-        name = os.path.relpath(path, root) if path.anchor == root.anchor else path
-        return replace(entry, file=Path(name).as_posix())
-
-
-def _patterns(names: list[str]) -> tuple[str, ...]:
-    """The names, with `*` for the numbers of layers if there are many."""
-    if len(names) > _LISTED_PARAMS:
-        names = [re.sub(r"(?<=\.)\d+(?=\.)", "*", name) for name in names]
-    return tuple(dict.fromkeys(names))
-
-
-def _real(path: str | Path) -> Path:
-    try:
-        return Path(os.path.realpath(path))
-    except (OSError, ValueError):
-        return Path(path)
-
-
-def _quoted(text: str) -> str:
-    """A TOML string."""
-    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08X}" for c in escaped) + '"'
+    def _reason(self, item: Finding | Unchecked, roots: Sequence[Path]) -> str | None:
+        return next((entry.reason for entry in self.entries if entry.matches(item, roots)), None)
