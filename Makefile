@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint pytest test-torch-range bench docs
+.PHONY: demo test lint pytest test-torch-range bench survey docs
 
 demo: $(VENV)/.base
 	$(BIN)/phantomgrad demo
@@ -29,6 +29,10 @@ test-torch-range:
 bench: $(VENV)/.dev
 	for benchmark in benchmarks/[a-z]*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
 
+# Public libraries, in an environment of their own.
+survey: .venv-survey/.ready
+	.venv-survey/bin/python survey/run.py
+
 docs: $(VENV)/.base
 	$(BIN)/phantomgrad explain --markdown > docs/rules.md
 
@@ -39,4 +43,11 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.base
 	$(INSTALL) '.[dev]'
+	touch $@
+
+.venv-survey/.ready: pyproject.toml survey/requirements.txt survey/requirements-no-deps.txt
+	$(PYTHON) -m venv .venv-survey
+	.venv-survey/bin/python -m pip install --quiet torch==$(TORCH)
+	.venv-survey/bin/python -m pip install --quiet --requirement survey/requirements.txt --editable .
+	.venv-survey/bin/python -m pip install --quiet --no-deps --requirement survey/requirements-no-deps.txt
 	touch $@

@@ -12,7 +12,7 @@ from torch import Tensor
 from phantomgrad import _settings
 from phantomgrad._errors import InputError
 from phantomgrad._frames import Trace, locate
-from phantomgrad._record import rehearsal
+from phantomgrad._record import dry_backward
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._report.model import Report
@@ -71,7 +71,7 @@ def audit(
         loss = loss_fn()
         step.recorder.stop()
         _require_usable(loss, step.recorder)
-        backward = functools.partial(rehearsal.backward, loss, step.recorder, undo)
+        backward = functools.partial(dry_backward.run, loss, step.recorder, undo)
         report = step.backward([loss], [None], backward, parameters).report
     return settings.apply(dataclasses.replace(report, strict=strict))
 

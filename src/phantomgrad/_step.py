@@ -12,12 +12,12 @@ from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._record import budget
-from phantomgrad._record.backward import Observer
+from phantomgrad._record.backward import BackwardObserver
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._report.model import Location, Report, Timeline, Unchecked
+from phantomgrad._rules.step._audit import Audit
 from phantomgrad._rules.step._examine import examine
-from phantomgrad._rules.step._step import Step
 from phantomgrad._tape import blame
 from phantomgrad._torch import dispatch, dynamo
 
@@ -54,11 +54,11 @@ class StepAudit:
 
     @property
     def operations(self) -> int:
-        return len(self.recorder.ledger.entries)
+        return len(self.recorder.builder.entries)
 
     @property
     def bytes_held(self) -> int:
-        return self.recorder.ledger.memory.bytes_held
+        return self.recorder.builder.memory.bytes_held
 
     def start(self) -> None:
         self.recorder.start()
@@ -90,32 +90,32 @@ class StepAudit:
             with contextlib.ExitStack() as hooks:
                 with _guarded(problems):
                     recorder.compiled.check_routes()
-                    if recorder.ledger.failure is None:
+                    if recorder.builder.failure is None:
                         tape = recorder.tape(roots, gradients)
-                        watcher = Observer(recorder, roots)
+                        watcher = BackwardObserver(recorder, roots)
                         hooks.enter_context(watcher.watching())
                         observer = watcher
                 run()
-            if recorder.ledger.failure is not None:
-                reason, trace = recorder.ledger.failure
+            if recorder.builder.failure is not None:
+                reason, trace = recorder.builder.failure
                 return Skipped(reason, locate(trace))
             if observer is not None:
                 with _guarded(problems), random_state_kept():
-                    return self._examine(Step(tape, observer.result(), names, scaled))
+                    return self._examine(Audit(tape, observer.result(), names, scaled))
         return problems[0]
 
-    def _examine(self, step: Step) -> Outcome:
-        if not math.isfinite(step.loss):
-            trace, how = blame.first_non_finite(step.tape, step.tape.roots[0][0])
-            reason = f"the loss is {step.loss}, so it has no derivative to check: {how} here"
+    def _examine(self, audit: Audit) -> Outcome:
+        if not math.isfinite(audit.loss):
+            trace, how = blame.first_non_finite(audit.tape, audit.tape.roots[0][0])
+            reason = f"the loss is {audit.loss}, so it has no derivative to check: {how} here"
             return Skipped(reason, locate(trace))
-        report = examine(step)
+        report = examine(audit)
         sent = [
             Unchecked(
                 reason=f"`{collective.name}` sends values between processes outside autograd",
                 location=locate(collective.trace),
             )
-            for collective in self.recorder.operations.collectives_reaching(step.entries)
+            for collective in self.recorder.operations.collectives_reaching(audit.entries)
         ]
         sent += [
             Unchecked(reason=reason, location=locate(trace))

@@ -1,1 +1,1 @@
-"""Watches a forward and a backward pass, and writes them down as a tape."""
+"""OutsideWrites a forward and a backward pass, and writes them down as a tape."""

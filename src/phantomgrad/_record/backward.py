@@ -13,11 +13,11 @@ from torch.autograd.graph import Node
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
-from phantomgrad._record.ledger import Boundary
+from phantomgrad._record.builder import Boundary
 from phantomgrad._record.recorder import Recorder
-from phantomgrad._tape.model import Backward, Exchange, Hazard, Region, Tap, Value
+from phantomgrad._tape.model import Backward, Hazard, HookEdit, ObservedBackward, Region, Value
 from phantomgrad._tape.numerics import dense, digest, same
-from phantomgrad._tape.sweep import paired
+from phantomgrad._tape.reverse import paired
 from phantomgrad._torch import dispatch, graph
 
 Grads = Sequence[Tensor | None]
@@ -33,16 +33,16 @@ class _Running:
     deposits: list[tuple[Value, Tensor]] = field(default_factory=list)
 
 
-class Observer:
+class BackwardObserver:
     """Collects the leaves' gradients, and what hooks and custom backwards do to get them."""
 
     def __init__(self, recorder: Recorder, roots: Sequence[Tensor]) -> None:
-        self._recorder, self._ledger = recorder, recorder.ledger
+        self._recorder, self._builder = recorder, recorder.builder
         self._nodes = list(graph.walk(root.grad_fn for root in roots))
         self._runs = recorder.compiled.runs
         self._gradients: dict[int, Tensor] = {}
-        self._exchanges: dict[int, Exchange] = {}
-        self._taps: list[Tap] = []
+        self._observed: dict[int, ObservedBackward] = {}
+        self._hook_edits: list[HookEdit] = []
         self._digests: dict[Value, Tensor] = {}
         self._hazards: list[Hazard] = []
         self._running: list[_Running] = []
@@ -53,38 +53,40 @@ class Observer:
             stack.enter_context(self._watching_nodes())
             reached = set(self._nodes) if self._runs else set()
             for run in self._runs:
-                stack.enter_context(run.enclosure.watching(reached))
+                stack.enter_context(run.subgraph.watching(reached))
             yield
 
     @contextlib.contextmanager
     def _watching_nodes(self) -> Iterator[None]:
-        ledger = self._ledger
-        hazardous = bool(ledger.saving or ledger.hazards or ledger.watches)
-        boundaries = {boundary.node: boundary for boundary in ledger.boundaries}
+        builder = self._builder
+        hazardous = bool(builder.saving or builder.hazards or builder.outside_writes)
+        boundaries = {boundary.node: boundary for boundary in builder.boundaries}
         with contextlib.ExitStack() as stack:
-            for table, value in self._recorder.events.hook_tables:
-                stack.enter_context(self._tapping(table, [value]))
-            for value in ledger.leaves.values():
+            for table, value in self._recorder.methods.hook_tables:
+                stack.enter_context(self._wrapping_hooks(table, [value]))
+            for value in builder.leaves.values():
                 if value.leaf is not None and value.leaf.requires_grad:
-                    stack.enter_context(self._tapping(graph.tensor_hooks(value.leaf), [value]))
+                    stack.enter_context(
+                        self._wrapping_hooks(graph.tensor_hooks(value.leaf), [value])
+                    )
                     stack.callback(value.leaf.register_hook(self._collector(value)).remove)
             for node in self._nodes:
                 before, after = graph.node_hooks(node)
                 if before:
                     slots = range(graph.output_count(node))
                     stack.enter_context(
-                        self._tapping(before, [ledger.owner(node, s) for s in slots])
+                        self._wrapping_hooks(before, [builder.owner(node, s) for s in slots])
                     )
                 if after:
-                    parents = [ledger.owner(*edge) for edge in node.next_functions]
-                    stack.enter_context(self._tapping(after, parents))
+                    parents = [builder.owner(*edge) for edge in node.next_functions]
+                    stack.enter_context(self._wrapping_hooks(after, parents))
                 if hazardous:
                     stack.callback(node.register_prehook(self._digester(node)).remove)
                 if node in boundaries:
                     self._bracket(stack, node, boundaries[node], after)
             yield
 
-    def _compiled_exchanges(self) -> dict[Region, Exchange]:
+    def _observe_compiled(self) -> dict[Region, ObservedBackward]:
         """Collect what compiled graphs did, and watch their twins do the same."""
         regions = {}
         for run in self._runs:
@@ -92,7 +94,7 @@ class Observer:
             if exchange is None:
                 continue
             if region.twin is None:
-                self._exchanges[region.exits[0].index] = exchange
+                self._observed[region.exits[0].index] = exchange
                 continue
             regions[region] = exchange
             if roots := run.twin_roots():
@@ -103,14 +105,16 @@ class Observer:
         return regions
 
     def result(self) -> Backward:
-        regions = self._compiled_exchanges()
-        hazards = self._hazards + self._ledger.watches.hazards() + self._ledger.swapped_leaves()
+        regions = self._observe_compiled()
+        hazards = (
+            self._hazards + self._builder.outside_writes.hazards() + self._builder.swapped_leaves()
+        )
         return Backward(
             self._gradients,
-            self._exchanges,
-            self._taps,
+            self._observed,
+            self._hook_edits,
             hazards,
-            tuple(self._ledger.late_taps),
+            tuple(self._builder.late_hook_edits),
             regions,
             self._digests,
         )
@@ -118,7 +122,7 @@ class Observer:
     def _digester(self, node: Node) -> Callable[[Grads], None]:
         def take(grads: Grads) -> None:
             for slot, grad in enumerate(grads):
-                if grad is not None and (value := self._ledger.owners.get((node, slot))):
+                if grad is not None and (value := self._builder.owners.get((node, slot))):
                     self._digests[value] = digest(grad.detach())
 
         return take
@@ -150,7 +154,7 @@ class Observer:
 
         def end(returned: Grads, _: Grads) -> None:
             running = self._running.pop()
-            self._exchanges[entry.index] = Exchange(
+            self._observed[entry.index] = ObservedBackward(
                 received=[
                     None if slot is None else running.copies[slot] for slot in boundary.slots
                 ],
@@ -175,20 +179,22 @@ class Observer:
             after[key] = after.pop(key)
 
     @contextlib.contextmanager
-    def _tapping(self, table: graph.HookTable, values: Sequence[Value | None]) -> Iterator[None]:
+    def _wrapping_hooks(
+        self, table: graph.HookTable, values: Sequence[Value | None]
+    ) -> Iterator[None]:
         """Wrap the user's hooks in a table, whose first argument is the gradient of `values`."""
         originals = dict(table)
         for key, hook in originals.items():
-            table[key] = self._tapped(hook, values, self._recorder.events.hook_sites.get(key))
+            table[key] = self._hooked(hook, values, self._recorder.methods.hook_sites.get(key))
         try:
             yield
         finally:
             table.update({key: hook for key, hook in originals.items() if key in table})
 
-    def _tapped(
+    def _hooked(
         self, hook: Callable[..., Any], values: Sequence[Value | None], site: Trace | None
     ) -> Callable[..., Any]:
-        def tapped(given: Any, *rest: Any) -> Any:
+        def wrapped(given: Any, *rest: Any) -> Any:
             before = _copies(_as_sequence(given))
             result, trace = call_traced(hook, given, *rest)
             after = _as_sequence(given if result is None else result)
@@ -196,10 +202,10 @@ class Observer:
                 if value is not None and old is not None:
                     new = torch.zeros_like(old) if new is None else new.detach()
                     if new.shape == old.shape and not same(old, new):
-                        self._taps.append(Tap(value, site or trace, old, new.clone()))
+                        self._hook_edits.append(HookEdit(value, site or trace, old, new.clone()))
             return result
 
-        return tapped
+        return wrapped
 
 
 def call_traced(hook: Callable[..., Any], *args: Any) -> tuple[Any, Trace]:

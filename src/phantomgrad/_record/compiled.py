@@ -21,26 +21,26 @@ from torch.nn import Parameter
 
 from phantomgrad._frames import Trace
 from phantomgrad._record import functions
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.compiled_call import CompiledCall, laid_out
-from phantomgrad._record.enclosure import Enclosure, edge_of
-from phantomgrad._record.events import Events
-from phantomgrad._record.ledger import Ledger
+from phantomgrad._record.methods import TensorMethods
+from phantomgrad._record.outside_writes import Watch
+from phantomgrad._record.subgraph import Subgraph, edge_of
 from phantomgrad._record.twin import twin_of
 from phantomgrad._record.undo import Undo, generators_for, random_state_kept
-from phantomgrad._record.watches import Watch
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import (
     Call,
     Custom,
     Entry,
-    Exchange,
+    ObservedBackward,
     Region,
     Value,
     call_of,
     tensors_in,
 )
 from phantomgrad._tape.numerics import is_continuous, same
-from phantomgrad._tape.sweep import paired
+from phantomgrad._tape.reverse import paired
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, dynamo, graph
 
@@ -49,27 +49,29 @@ _Watches = dict[int, tuple[Watch, int]]
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class CompiledRun:
     """A compiled call that the real backward pass may go through."""
 
     region: Region
-    enclosure: Enclosure
+    subgraph: Subgraph
     sources: Sequence[Value]
-    """The value behind each of the enclosure's inputs."""
+    """The value behind each of the subgraph's inputs."""
     twin_results: Sequence[Tensor] = ()
     """Kept only if the twin has hooks or custom functions, which must be seen at work."""
     twin_leaves: Sequence[Tensor] = ()
 
-    def exchange(self) -> Exchange | None:
+    def exchange(self) -> ObservedBackward | None:
         """What the last watched backward pass did here, if it came by."""
-        received = self.enclosure.received
+        received = self.subgraph.received
         if all(grad is None for grad in received):
             return None
-        returned = paired(self.sources, self.enclosure.returned)
-        return Exchange(received, [pair for pair in returned if pair[0].tracked], nested=False)
+        returned = paired(self.sources, self.subgraph.returned)
+        return ObservedBackward(
+            received, [pair for pair in returned if pair[0].tracked], nested=False
+        )
 
     def twin_roots(self) -> list[tuple[Tensor, Tensor]]:
-        pairs = zip(self.twin_results, self.enclosure.received, strict=False)
+        pairs = zip(self.twin_results, self.subgraph.received, strict=False)
         return [(result, g) for result, g in pairs if g is not None and result.requires_grad]
 
 
@@ -92,61 +94,65 @@ class _Collective(Exception):
 
 
 class CompiledCalls:
-    def __init__(self, ledger: Ledger, events: Events, mode: dispatch.Mode, undo: Undo | None):
-        self._ledger, self._events, self._mode, self._undo = ledger, events, mode, undo
+    def __init__(
+        self, builder: TapeBuilder, methods: TensorMethods, mode: dispatch.Mode, undo: Undo | None
+    ):
+        self._builder, self._methods, self._mode, self._undo = builder, methods, mode, undo
         self._in_twin = False
-        self.runs: list[Run] = []
+        self.runs: list[CompiledRun] = []
         self.blind_spots: dict[str, Trace] = {}
         """What could not be followed, and the first call at which that was so."""
 
-    def call(self, paused: dynamo.Pause, compiled: dynamo.Graph, args: tuple[Any, ...]) -> Any:
+    def call(
+        self, paused: dynamo.Pause, compiled: dynamo.CompiledGraph, args: tuple[Any, ...]
+    ) -> Any:
         """Run a compiled graph for the user, and record it."""
-        events = self._events
+        methods = self._methods
         if not self._mode.active:  # another thread's call
             return compiled.compiled(*args)
         if compiled.is_eager:  # its twin computes the same, so that one run serves both ends
             function = compiled.compiled
-            with events.event():
+            with methods.event():
                 function = twin_of(compiled)
             return function(*args)
         if self._in_twin:
             return compiled.compiled(*args)
         call, twin = None, _Twin()
         watches: _Watches = {}
-        if events.listening():
+        if methods.listening():
             casts = functions.autocast_settings()
-            with events.event():
+            with methods.event():
                 call = self._enter(compiled, args, casts)
         if call is not None and call.is_live:
             twin = self._run_twin(call)
-        with events.event():
+        with methods.event():
             watches = self._guard(args, _writable(compiled, args, twin), call)
-        if self._ledger.failure:  # perhaps for want of memory, which the twin would hold on to
+        if self._builder.failure:  # perhaps for want of memory, which the twin would hold on to
             twin = _Twin()
         with paused():
             results = compiled.compiled(*args)
-        if call is not None and not self._ledger.failure:
-            with events.event():
+        if call is not None and not self._builder.failure:
+            with methods.event():
                 self._leave(call, twin, results, self._written(call, watches))
         return results
 
     def check_routes(self) -> None:
         """Give up on a step whose gradient will enter a compiled graph where nothing watches."""
         for run in self.runs:
-            if run.enclosure.is_bypassed:
+            if run.subgraph.is_bypassed:
                 self._abandon(
                     "a view that compiled code returned is changed in place", run.region.trace
                 )
 
     def _abandon(self, reason: str, trace: Trace) -> None:
-        self._ledger.trace = trace
-        self._ledger.abandon(reason)
+        self._builder.trace = trace
+        self._builder.abandon(reason)
 
     def _enter(
-        self, compiled: dynamo.Graph, args: tuple[Any, ...], casts: dict[str, torch.dtype]
+        self, compiled: dynamo.CompiledGraph, args: tuple[Any, ...], casts: dict[str, torch.dtype]
     ) -> CompiledCall | None:
-        ledger = self._ledger
-        ledger.trace = trace = dynamo.call_site()
+        builder = self._builder
+        builder.trace = trace = dynamo.call_site()
         tensors = {place: arg for place, arg in enumerate(args) if isinstance(arg, Tensor)}
         for tensor in tensors.values():
             if dispatch.is_wrapper(tensor) or dispatch.storage_key(tensor) is None:
@@ -159,17 +165,17 @@ class CompiledCalls:
             trace,
             casts,
             random=tuple((generator, generator.get_state()) for generator in generators),
-            values={n: ledger.memory.hold(ledger.read(tensor)) for n, tensor in tensors.items()},
+            values={n: builder.memory.hold(builder.read(tensor)) for n, tensor in tensors.items()},
             layouts={n: Geometry.of(tensor) for n, tensor in tensors.items()},
             edges={n: edge_of(tensor) for n, tensor in tensors.items() if tensor.requires_grad},
         )
 
     def _run_twin(self, call: CompiledCall) -> _Twin:
-        ledger = self._ledger
+        builder = self._builder
         if call.graph.module is None or call.graph.holds_tensors:
             return _Twin(may_talk=_is_distributed())
-        copies, leaves, first = list(call.args), [], len(ledger.entries)
-        with self._events.event():
+        copies, leaves, first = list(call.args), [], len(builder.entries)
+        with self._methods.event():
             for place, source in call.values.items():
                 original = call.args[place]
                 leaf = original.detach().requires_grad_(original.requires_grad)
@@ -182,12 +188,12 @@ class CompiledCalls:
                 if source.live:
                     entrance = call_of(synthetic.copied_in, source)
                     self._bind(
-                        copy, ledger.add(entrance, copy.detach(), source.tracked, call.trace)
+                        copy, builder.add(entrance, copy.detach(), source.tracked, call.trace)
                     )
-        if ledger.failure:
+        if builder.failure:
             return _Twin()
-        entrances = ledger.entries[first:]
-        marks = (len(ledger.boundaries), len(self._events.hook_sites))
+        entrances = builder.entries[first:]
+        marks = (len(builder.boundaries), len(self._methods.hook_sites))
         self._in_twin = True
         try:
             with random_state_kept(), _isolated():
@@ -197,7 +203,7 @@ class CompiledCalls:
             return _Twin(may_talk=isinstance(error, _Collective) or _is_distributed())
         finally:
             self._in_twin = False
-        is_plain = marks == (len(ledger.boundaries), len(self._events.hook_sites))
+        is_plain = marks == (len(builder.boundaries), len(self._methods.hook_sites))
         return _Twin(results, copies, entrances, [] if is_plain else leaves, states)
 
     def _guard(
@@ -208,25 +214,27 @@ class CompiledCalls:
             self._undo.keep(args[place] for place in places)
         if call is None:
             return {}
-        self._ledger.trace = call.trace
+        self._builder.trace = call.trace
         watches = {
-            place: self._ledger.watches.add(args[place], call.values[place], self._ledger.trace)
+            place: self._builder.outside_writes.add(
+                args[place], call.values[place], self._builder.trace
+            )
             for place in places
         }
         return {n: (watch, dispatch.version(args[n])) for n, watch in watches.items() if watch}
 
     def _written(self, call: CompiledCall, watches: _Watches) -> list[int]:
         """The arguments that the call changed. What they held is no longer in them."""
-        ledger, written = self._ledger, []
+        builder, written = self._builder, []
         for place, (watch, version) in watches.items():
             tensor = call.args[place]
             if dispatch.version(tensor) != version or watch.changed:
                 written.append(place)
-                block = ledger.memory.block(tensor)
-                ledger.watches.by_block[block].remove(watch)
+                block = builder.memory.block(tensor)
+                builder.outside_writes.by_block[block].remove(watch)
                 if block.writes:
-                    contents = ledger.memory.hold(ledger.constant(tensor))
-                    ledger.memory.write(tensor, contents, call.trace)
+                    contents = builder.memory.hold(builder.constant(tensor))
+                    builder.memory.write(tensor, contents, call.trace)
         return written
 
     def _leave(
@@ -248,8 +256,8 @@ class CompiledCalls:
             return self._abandon(
                 "compiled code changes a weight that it differentiates", call.trace
             )
-        enclosure = Enclosure(list(call.edges.values()), outputs)
-        if not enclosure.is_closed:
+        subgraph = Subgraph(list(call.edges.values()), outputs)
+        if not subgraph.is_closed:
             return self._abandon("compiled code has weights built into it", call.trace)
         if not (call.is_live and slots):
             return None
@@ -273,20 +281,20 @@ class CompiledCalls:
             if value.live:
                 self._bind(tensors[slot], value, call.trace if slot >= len(results) else ())
         if is_tracked:
-            self._hide_backward(enclosure.nodes, call.trace)
+            self._hide_backward(subgraph.nodes, call.trace)
             sources = [call.values[place] for place in call.edges]
             self.runs.append(
-                Run(region, enclosure, sources, eager if twin.leaves else (), twin.leaves)
+                CompiledRun(region, subgraph, sources, eager if twin.leaves else (), twin.leaves)
             )
-        return self._ledger.check_budget()
+        return self._builder.check_budget()
 
     def _hand_over(self, eager: Tensor, real: Tensor, trace: Trace) -> Entry:
-        ledger = self._ledger
-        source = ledger.memory.hold(ledger.read(eager))
+        builder = self._builder
+        source = builder.memory.hold(builder.read(eager))
         tracked = real.grad_fn is not None
         result = Value(real.detach(), live=source.live or tracked, tracked=tracked)
-        constants = [ledger.memory.hold(Value(tensor.detach())) for tensor in (eager, real)]
-        return ledger.append(call_of(synthetic.handed_over, source, *constants), [result], trace)
+        constants = [builder.memory.hold(Value(tensor.detach())) for tensor in (eager, real)]
+        return builder.append(call_of(synthetic.handed_over, source, *constants), [result], trace)
 
     def _opaque(self, call: CompiledCall, again: Call | None, outputs: Sequence[Tensor]) -> Entry:
         """Without a twin, the graph is one custom function, to be checked from outside."""
@@ -299,13 +307,13 @@ class CompiledCalls:
             sources = tuple(value for value in inputs if value.tracked)
             custom = Custom("compiled graph", sources, start=None, again=again)
         work = again or functions.unseen_call(outputs, inputs)
-        return self._ledger.append(work, results, call.trace, custom)
+        return self._builder.append(work, results, call.trace, custom)
 
     def _bind(self, tensor: Tensor, value: Value, written_at: Trace = ()) -> None:
-        memory = self._ledger.memory
+        memory = self._builder.memory
         memory.hold(value)
         if written_at or not memory.block(tensor).writes:
-            memory.write(tensor, value, written_at or self._ledger.trace)
+            memory.write(tensor, value, written_at or self._builder.trace)
         memory.bind(tensor, value).touched = written_at
 
     def _hide_backward(self, nodes: Iterable[Node], trace: Trace) -> None:
@@ -327,7 +335,7 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
-def _writable(compiled: dynamo.Graph, args: Sequence[Any], twin: _Twin) -> list[int]:
+def _writable(compiled: dynamo.CompiledGraph, args: Sequence[Any], twin: _Twin) -> list[int]:
     """The places of the arguments that a call may write. Of weights, which are large, few are."""
     return [
         place

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phantomgrad._frames import Trace
 from phantomgrad._record import functions
-from phantomgrad._record.enclosure import Edge
+from phantomgrad._record.subgraph import Edge
 from phantomgrad._tape.model import Call, Value
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dynamo
@@ -20,7 +20,7 @@ from phantomgrad._torch import dynamo
 class CompiledCall:
     """The mappings go by a tensor's place among the arguments, and date from before the call."""
 
-    graph: dynamo.Graph
+    graph: dynamo.CompiledGraph
     args: tuple[Any, ...]
     trace: Trace
     casts: dict[str, torch.dtype]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, user_sites
-from phantomgrad._record import flow
-from phantomgrad._record.ledger import Ledger
+from phantomgrad._record import source_flow
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Call, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
@@ -33,15 +33,15 @@ class Escape:
 class Escapes:
     """The values that have left torch so far."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, builder: TapeBuilder) -> None:
+        self._builder = builder
         self._recent: deque[Escape] = deque(maxlen=_REMEMBERED)
         self._stored: deque[Escape] = deque(maxlen=_REMEMBERED)
         self._by_number: dict[float, Escape] = {}
         self.count = 0
 
     def leave(self, value: Value) -> None:
-        data, trace = self._ledger.memory.hold(value).data, self._ledger.trace
+        data, trace = self._builder.memory.hold(value).data, self._builder.trace
         number = data.item() if data.numel() == 1 and data.is_floating_point() else None
         escape = Escape(value, number, trace, user_sites(trace))
         self._recent.append(escape)
@@ -65,12 +65,12 @@ class Escapes:
 
     def store(self, value: Value) -> None:
         """A value's bytes have been taken: to be saved or copied, or to be seen as integers."""
-        trace = self._ledger.trace
-        self._stored.append(Escape(self._ledger.memory.hold(value), None, trace, ()))
+        trace = self._builder.trace
+        self._stored.append(Escape(self._builder.memory.hold(value), None, trace, ()))
 
     def link_bytes(self, entered: Tensor) -> None:
         """Bind a tensor just made from bytes to the stored value that it is a copy of, if any."""
-        if not self._stored or not is_continuous(entered) or self._ledger.may_be_live(entered):
+        if not self._stored or not is_continuous(entered) or self._builder.may_be_live(entered):
             return
         data = entered.detach()
         for escape in reversed(self._stored):
@@ -82,8 +82,8 @@ class Escapes:
 
     def _bind(self, entered: Tensor, value: Value | None) -> None:
         if value is not None:
-            memory = self._ledger.memory
-            memory.write(entered, memory.hold(value), self._ledger.trace)
+            memory = self._builder.memory
+            memory.write(entered, memory.hold(value), self._builder.trace)
             memory.bind(entered, value)
 
     def _scalar(self, number: float) -> Value | None:
@@ -114,7 +114,7 @@ class Escapes:
 
     def _feeding(self, escapes: list[Escape]) -> list[Escape]:
         frame = sys._getframe()
-        places = {sites: flow.reaches(sites, frame) for sites in {e.sites for e in escapes}}
+        places = {sites: source_flow.reaches(sites, frame) for sites in {e.sites for e in escapes}}
         return [escape for escape in escapes if places[escape.sites]]
 
     def _elements(
@@ -134,15 +134,15 @@ class Escapes:
         return parts
 
     def _assemble(self, data: Tensor, parts: list[tuple[list[int] | None, Escape]]) -> Value:
-        entered = self._ledger.memory.hold(Value(data))
+        entered = self._builder.memory.hold(Value(data))
         places, escapes = zip(*parts, strict=True)
         call = call_of(synthetic.assemble, entered, places, *(e.value for e in escapes))
-        return self._ledger.add(call, data, False, escapes[0].trace)
+        return self._builder.add(call, data, False, escapes[0].trace)
 
     def _derive(self, data: Tensor, feeding: list[Escape]) -> Value:
-        entered = self._ledger.memory.hold(Value(data))
+        entered = self._builder.memory.hold(Value(data))
         call = call_of(synthetic.unknown, entered, *(escape.value for escape in feeding))
-        return self._ledger.add(call, data, False, feeding[-1].trace)
+        return self._builder.add(call, data, False, feeding[-1].trace)
 
 
 def _digits(number: float) -> int:

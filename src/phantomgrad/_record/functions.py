@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from phantomgrad._frames import Trace
-from phantomgrad._record.ledger import Boundary, Ledger
+from phantomgrad._record.builder import Boundary, TapeBuilder
 from phantomgrad._record.undo import generators_for
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
@@ -51,7 +51,7 @@ def autocasting(casts: dict[str, torch.dtype]) -> Iterator[None]:
 
 
 def enter(
-    ledger: Ledger,
+    builder: TapeBuilder,
     function: type,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -59,10 +59,10 @@ def enter(
 ) -> Opening:
     """Read the function's inputs, before its forward runs."""
     tensors = tensors_in((args, kwargs))
-    values = [ledger.memory.hold(ledger.read(tensor)) for tensor in tensors]
+    values = [builder.memory.hold(builder.read(tensor)) for tensor in tensors]
     for tensor, value in zip(tensors, values, strict=True):
         if value.tracked and value.leaf is None:
-            ledger.watches.add(tensor, value, ledger.trace)
+            builder.outside_writes.add(tensor, value, builder.trace)
     supply = iter(values)
     slots, keywords = substitute((args, kwargs), Tensor, lambda _: next(supply))
     generators = generators_for(tensor.device for tensor in tensors)
@@ -76,30 +76,30 @@ def enter(
     )
     sources = tuple(slot for slot in (*slots, *keywords.values()) if isinstance(slot, Value))
     connected = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return Opening(function, again, sources, len(ledger.entries), ledger.trace, connected)
+    return Opening(function, again, sources, len(builder.entries), builder.trace, connected)
 
 
 @contextlib.contextmanager
-def running(ledger: Ledger, opening: Opening) -> Iterator[None]:
-    outer = ledger.function, ledger.dead_checkpoint
-    ledger.function = opening.function
+def running(builder: TapeBuilder, opening: Opening) -> Iterator[None]:
+    outer = builder.function, builder.dead_checkpoint
+    builder.function = opening.function
     if opening.is_checkpoint and torch.is_grad_enabled() and not opening.connected:
-        ledger.dead_checkpoint = opening.trace
-    ledger.depth += 1
+        builder.dead_checkpoint = opening.trace
+    builder.depth += 1
     try:
         yield
     finally:
-        ledger.depth -= 1
-        ledger.function, ledger.dead_checkpoint = outer
+        builder.depth -= 1
+        builder.function, builder.dead_checkpoint = outer
 
 
-def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: bool) -> None:
+def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, local: bool) -> None:
     """Add the entry that ends the function.
 
     `seen`: no live number left torch inside. `local`: it did not talk to other processes.
     """
     outputs = tensors_in(result)
-    inner = [ledger.current(output) for output in outputs]
+    inner = [builder.current(output) for output in outputs]
     node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
     if node is not None and graph.function_of(node) is not opening.function:
         node = None
@@ -107,7 +107,7 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
         o.grad_fn is node and is_continuous(o) and not v.live
         for o, v in zip(outputs, inner, strict=True)
     )
-    inside = [entry.call for entry in ledger.entries[opening.start :]]
+    inside = [entry.call for entry in builder.entries[opening.start :]]
     extended = [c for c in inside if dispatch.is_operator(c.op) and not dispatch.is_builtin(c.op)]
     if not opening.is_checkpoint:
         local = local and not any(call.name in operators.IMPLICIT_SAMPLERS for call in inside)
@@ -125,7 +125,7 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
     if again and extended and graph.is_generated(opening.function):
         again, name = extended[0], extended[0].name
     if not opaque:
-        call = call_of(synthetic.identity, *map(ledger.memory.hold, inner))
+        call = call_of(synthetic.identity, *map(builder.memory.hold, inner))
     else:
         call = again or unseen_call(outputs, inputs)
     custom = Custom(
@@ -135,16 +135,16 @@ def leave(ledger: Ledger, opening: Opening, result: Any, *, seen: bool, local: b
         again,
         opening.is_checkpoint,
     )
-    entry = ledger.append(call, results, opening.trace, custom if node else None)
+    entry = builder.append(call, results, opening.trace, custom if node else None)
     for output, value in zip(outputs, results, strict=True):
-        ledger.memory.hold(value)
+        builder.memory.hold(value)
         if value.live:
-            if not ledger.memory.block(output).writes:
-                ledger.memory.write(output, value, opening.trace)
-            ledger.memory.bind(output, value)
+            if not builder.memory.block(output).writes:
+                builder.memory.write(output, value, opening.trace)
+            builder.memory.bind(output, value)
     if node is not None:
         slots = [o.output_nr if v.tracked else None for o, v in zip(outputs, results, strict=True)]
-        ledger.boundaries.append(Boundary(node, entry, slots))
+        builder.boundaries.append(Boundary(node, entry, slots))
 
 
 def unseen_call(outputs: Sequence[Tensor], inputs: Sequence[Value]) -> Call:

@@ -47,7 +47,7 @@ class Binding:
     seen: int
     """How many of the block's writes the value includes."""
     node: object = None
-    """The tensor's `grad_fn` when the value was last squared with it."""
+    """The tensor's `grad_fn` when the value was last reconciled with it."""
     touched: Trace = ()
     """Where it was last detached or changed: the likely place of a change that autograd missed."""
 

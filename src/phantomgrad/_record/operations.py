@@ -11,8 +11,8 @@ from torch import Tensor
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
-from phantomgrad._record.ledger import Ledger
 from phantomgrad._record.undo import Undo, generators_for
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Entry, Hazard, Value, call_of, substitute, tensors_in
@@ -80,13 +80,13 @@ class Operations:
 
     def __init__(
         self,
-        ledger: Ledger,
+        builder: TapeBuilder,
         escapes: Escapes,
         undo: Undo | None,
         on_operation: dispatch.Handler | None,
     ) -> None:
         self._on_operation = on_operation
-        self._ledger, self._escapes, self._undo = ledger, escapes, undo
+        self._builder, self._escapes, self._undo = builder, escapes, undo
         self.mode = dispatch.Mode(self._dispatch)
         self.thread = threading.get_ident()
         self.collectives: list[Collective] = []
@@ -116,27 +116,27 @@ class Operations:
             invocation = _Invocation.of(op, args, kwargs)
             call = self._before(invocation)
         except Exception as error:
-            self._ledger.abandon(f"recording failed with {error!r}")
+            self._builder.abandon(f"recording failed with {error!r}")
         result = op(*args, **kwargs)
         try:
             if invocation is not None:
                 self._after(invocation, call, tensors_in(result))
         except Exception as error:
-            self._ledger.abandon(f"recording failed with {error!r}")
+            self._builder.abandon(f"recording failed with {error!r}")
         return result
 
     def _locate(self) -> None:
         # An accelerator's backward thread has no user frames: it works for the last line seen.
         if threading.get_ident() == self.thread:
-            self._ledger.trace = _frames.capture()
+            self._builder.trace = _frames.capture()
 
     def _before(self, invocation: _Invocation) -> Call | None:
         """Read an operation's inputs, and save what it will overwrite."""
-        ledger, name = self._ledger, dispatch.name_of(invocation.op)
+        builder, name = self._builder, dispatch.name_of(invocation.op)
         targets = invocation.written + invocation.statistics
         if self._undo is not None:
             self._undo.keep(targets, invocation.random)
-        if ledger.failure:
+        if builder.failure:
             return None
         call = None
         if dispatch.is_collective(invocation.op):
@@ -144,7 +144,7 @@ class Operations:
         elif name not in operators.SHAPE_ONLY and name not in operators.REBINDING:
             arguments = (*invocation.args, *invocation.kwargs.values())
             numbers = self._escapes.count and float in map(type, arguments)
-            if numbers or any(map(ledger.may_be_live, invocation.tensors)):
+            if numbers or any(map(builder.may_be_live, invocation.tensors)):
                 self._locate()
                 call = self._call(invocation.returning())
         for tensor in targets:
@@ -152,21 +152,21 @@ class Operations:
         return call
 
     def _exchange(self, name: str, tensors: list[Tensor]) -> None:
-        ledger = self._ledger
+        builder = self._builder
         self._locate()
-        live = not ledger.depth and any(
-            ledger.may_be_live(t) and ledger.read(t).live for t in tensors
+        live = not builder.depth and any(
+            builder.may_be_live(t) and builder.read(t).live for t in tensors
         )
         storages = frozenset(map(dispatch.storage_key, tensors if live else ()))
-        self.collectives.append(Collective(name, ledger.trace, storages))
+        self.collectives.append(Collective(name, builder.trace, storages))
 
     def _call(self, invocation: _Invocation) -> Call | None:
-        ledger, op, tensors = self._ledger, invocation.op, invocation.tensors
+        builder, op, tensors = self._builder, invocation.op, invocation.tensors
         if (wrapper := next(filter(dispatch.is_wrapper, tensors), None)) is not None:
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                ledger.abandon(f"operations on {type(wrapper).__name__} cannot be replayed")
+                builder.abandon(f"operations on {type(wrapper).__name__} cannot be replayed")
             return None
-        values = [ledger.read(tensor) for tensor in tensors]
+        values = [builder.read(tensor) for tensor in tensors]
         if dispatch.name_of(op) == "_local_scalar_dense":
             if values[0].live:
                 self._escapes.leave(values[0])
@@ -186,25 +186,25 @@ class Operations:
             return None
         if not dispatch.is_view(op):
             for tensor, value in zip(tensors, values, strict=True):
-                ledger.hold_input(tensor, value)
+                builder.hold_input(tensor, value)
         return call
 
     def _overwrite(self, tensor: Tensor) -> None:
-        ledger = self._ledger
-        if (block := ledger.memory.find(tensor)) is None:
+        builder = self._builder
+        if (block := builder.memory.find(tensor)) is None:
             return
-        sharing = ledger.memory.release(block) + ledger.watches.end(block)
+        sharing = builder.memory.release(block) + builder.outside_writes.end(block)
         saved = [value for value in sharing if value.tracked or not value.live]
         if saved and not (torch.is_grad_enabled() and tensor.requires_grad):
             self._locate()
-            ledger.hazards.append(Hazard("overwritten", ledger.trace, saved))
+            builder.hazards.append(Hazard("overwritten", builder.trace, saved))
 
     def _after(self, invocation: _Invocation, call: Call | None, outputs: list[Tensor]) -> None:
         """Put an operation's results on the tape."""
-        ledger, memory = self._ledger, self._ledger.memory
+        builder, memory = self._builder, self._builder.memory
         if self._undo is not None:
             self._undo.made(outputs, invocation.tensors)
-        if ledger.failure:
+        if builder.failure:
             return
         name = dispatch.name_of(invocation.op)
         outputs += [
@@ -231,17 +231,17 @@ class Operations:
             self._append(invocation, call, outputs)
         elif call is not None and _makes_mask(call) and not invocation.written:
             mask = memory.hold(Value(outputs[0].detach()))
-            ledger.append(call, [mask], ledger.trace)
-            memory.write(outputs[0], mask, ledger.trace)
+            builder.append(call, [mask], builder.trace)
+            memory.write(outputs[0], mask, builder.trace)
             memory.bind(outputs[0], mask)
         else:
             for tensor in invocation.written:
                 if (block := memory.find(tensor)) is not None and block.writes:
                     self._locate()
-                    memory.write(tensor, memory.hold(ledger.constant(tensor)), ledger.trace)
+                    memory.write(tensor, memory.hold(builder.constant(tensor)), builder.trace)
 
     def _append(self, invocation: _Invocation, call: Call, outputs: list[Tensor]) -> None:
-        ledger, memory, op = self._ledger, self._ledger.memory, invocation.op
+        builder, memory, op = self._builder, self._builder.memory, invocation.op
         detaches = call.name in operators.DETACHING
         followed = torch.is_grad_enabled() and not detaches and any(v.tracked for v in call.inputs)
         results = [
@@ -250,26 +250,26 @@ class Operations:
         ]
         if call.name == "as_strided":  # its numbers are absolute, and the replay's storage differs
             here, there = Geometry.of(outputs[0]), Geometry.of(call.inputs[0].data)
-            around = memory.hold(ledger.constant(outputs[0]))
+            around = memory.hold(builder.constant(outputs[0]))
             call = call_of(synthetic.overlay, around, call.inputs[0], here, there)
-        ledger.append(call, results, ledger.trace)
+        builder.append(call, results, builder.trace)
         aliases = dispatch.is_view(op) or dispatch.has_tag(op, torch.Tag.inplace_view)
         for output, value in zip(outputs, results, strict=True):
             is_written = not aliases and any(output is tensor for tensor in invocation.written)
             if not aliases:
                 memory.hold(value)
             if is_written or (value.live and not memory.block(output).writes):
-                memory.write(output, value, ledger.trace)
+                memory.write(output, value, builder.trace)
             # A weight that was written is read afresh, and not as the result of that write.
             if value.live and not (is_written and _is_weight(output)):
-                memory.bind(output, value).touched = ledger.trace if is_written else ()
+                memory.bind(output, value).touched = builder.trace if is_written else ()
         if detaches and (binding := memory.binding(invocation.tensors[0])):
-            binding.touched = ledger.trace
+            binding.touched = builder.trace
         if followed and (hook := graph.saved_tensor_hook()) is not None:
-            ledger.saving.setdefault(hook, Hazard("recomputed", ledger.trace, [])).values.extend(
+            builder.saving.setdefault(hook, Hazard("recomputed", builder.trace, [])).values.extend(
                 results
             )
-        ledger.check_budget()
+        builder.check_budget()
 
 
 def _makes_mask(call: Call) -> bool:

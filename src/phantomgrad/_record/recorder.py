@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from phantomgrad import _frames
-from phantomgrad._record.applies import Applies
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.compiled import CompiledCalls
 from phantomgrad._record.escapes import Escapes
-from phantomgrad._record.events import Events
-from phantomgrad._record.ledger import Ledger
+from phantomgrad._record.function_calls import FunctionCalls
+from phantomgrad._record.methods import TensorMethods
 from phantomgrad._record.operations import Operations
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tape
@@ -20,7 +20,7 @@ from phantomgrad._torch import dispatch, dynamo
 
 
 class Recorder:
-    """Writes the tape. If it cannot go on, `ledger.failure` says why; nothing is raised."""
+    """Writes the tape. If it cannot go on, `builder.failure` says why; nothing is raised."""
 
     def __init__(
         self,
@@ -28,17 +28,17 @@ class Recorder:
         budget: int | None = None,
         on_operation: dispatch.Handler | None = None,
     ) -> None:
-        self.ledger = Ledger(budget)
-        escapes = Escapes(self.ledger)
-        self.operations = Operations(self.ledger, escapes, undo, on_operation)
-        self.events = Events(self.ledger, escapes, self.operations)
-        self._applies = Applies(self.ledger, escapes, self.operations, self.events)
-        self.compiled = CompiledCalls(self.ledger, self.events, self.operations.mode, undo)
+        self.builder = TapeBuilder(budget)
+        escapes = Escapes(self.builder)
+        self.operations = Operations(self.builder, escapes, undo, on_operation)
+        self.methods = TensorMethods(self.builder, escapes, self.operations)
+        self._function_calls = FunctionCalls(self.builder, escapes, self.operations, self.methods)
+        self.compiled = CompiledCalls(self.builder, self.methods, self.operations.mode, undo)
         self._installed = contextlib.ExitStack()
 
     def start(self) -> None:
-        self._installed.enter_context(self.events.installed())
-        self._installed.enter_context(self._applies.installed())
+        self._installed.enter_context(self.methods.installed())
+        self._installed.enter_context(self._function_calls.installed())
         handler = functools.partial(self.compiled.call, self.paused)
         self._installed.enter_context(dynamo.intercepting(handler, self.paused))
         self._installed.enter_context(self.operations.installed())
@@ -61,17 +61,17 @@ class Recorder:
         """Judge the loss as a function of these tensors as they are now."""
         for parameter in parameters:
             if not dispatch.is_wrapper(parameter):
-                self.ledger.pin(parameter)
+                self.builder.pin(parameter)
 
     def tape(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tape:
         """What has been recorded, as the history of `roots`. Call it while paused."""
-        ledger = self.ledger
-        ledger.trace = _frames.capture()
+        builder = self.builder
+        builder.trace = _frames.capture()
         with torch.enable_grad():
-            values = [ledger.read(root) for root in roots]
+            values = [builder.read(root) for root in roots]
         pairs = [
             (value, torch.ones_like(value.data) if seed is None else seed.detach())
             for value, seed in zip(values, seeds, strict=True)
         ]
-        hazards = (*ledger.hazards, *ledger.saving.values())
-        return Tape(tuple(ledger.entries), pairs, hazards, dict(ledger.foreign))
+        hazards = (*builder.hazards, *builder.saving.values())
+        return Tape(tuple(builder.entries), pairs, hazards, dict(builder.foreign))

@@ -14,7 +14,7 @@ from phantomgrad._torch import dynamo
 _twins: weakref.WeakKeyDictionary[fx.GraphModule, fx.GraphModule] = weakref.WeakKeyDictionary()
 
 
-def twin_of(graph: dynamo.Graph) -> Callable[..., Any]:
+def twin_of(graph: dynamo.CompiledGraph) -> Callable[..., Any]:
     """A function with the arguments and results of the compiled graph."""
     module = graph.module
     assert module is not None

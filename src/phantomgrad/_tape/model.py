@@ -132,7 +132,7 @@ class Tape:
 
 
 @dataclass(frozen=True, eq=False)
-class Tap:
+class HookEdit:
     """A hook's change to the gradient of a value."""
 
     value: Value
@@ -142,7 +142,7 @@ class Tap:
 
 
 @dataclass(frozen=True, eq=False)
-class Exchange:
+class ObservedBackward:
     """What a custom backward was given, and what it gave."""
 
     received: Sequence[Tensor | None]
@@ -159,13 +159,13 @@ class Backward:
 
     gradients: Mapping[int, Tensor]
     """The gradient of each leaf, by the leaf's `id`."""
-    exchanges: Mapping[int, Exchange]
+    observed: Mapping[int, ObservedBackward]
     """By the index of the entry that ends the custom function."""
-    taps: Sequence[Tap]
+    hook_edits: Sequence[HookEdit]
     hazards: Sequence[Hazard]
-    late_taps: Sequence[Tap] = ()
+    late_hook_edits: Sequence[HookEdit] = ()
     """Changes that hooks then made to `.grad`, which `gradients` does not include."""
-    regions: Mapping[Region, Exchange] = field(default_factory=dict)
+    regions: Mapping[Region, ObservedBackward] = field(default_factory=dict)
     """What each compiled graph that has a twin was given, and what it gave."""
     digests: Mapping[Value, Tensor] = field(default_factory=dict)
     """`numerics.digest` of the gradient that each value got. Taken only where there are hazards."""

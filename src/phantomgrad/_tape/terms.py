@@ -1,4 +1,4 @@
-"""Split the loss into its summands."""
+"""Split the loss into its terms."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, user_sites
-from phantomgrad._tape import sweep, synthetic
+from phantomgrad._tape import reverse, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Tape, Value
 from phantomgrad._tape.numerics import dot
 
@@ -18,8 +18,8 @@ _GATHERINGS = frozenset({"stack", "cat"})
 
 
 @dataclass(frozen=True, eq=False)
-class Summand:
-    """The summands of the loss that one expression makes, each with its weight."""
+class LossTerm:
+    """The terms of the loss that one expression makes, each with its weight."""
 
     trace: Trace
     seeds: Seeds
@@ -29,19 +29,19 @@ class Summand:
         return sum(dot(weight, value.data) for value, weight in self.seeds)
 
 
-def split(tape: Tape) -> list[Summand]:
+def split(tape: Tape) -> list[LossTerm]:
     """Follow the roots back through sums and constant factors, as far as those go."""
     ends: dict[Value, Tensor] = {}
-    flow = sweep.Flow(tape, [(value, seed) for value, seed in tape.roots if value.live])
+    flow = reverse.GradientQueue(tape, [(value, seed) for value, seed in tape.roots if value.live])
     for entry, adjoints in flow:
         if _is_linear(tape, entry):
-            flow.send(sweep.step_back(entry, adjoints))
+            flow.send(reverse.step_back(entry, adjoints))
         else:
-            ends.update(sweep.paired(entry.results, adjoints))
+            ends.update(reverse.paired(entry.results, adjoints))
     groups: dict[Trace, list[tuple[Value, Tensor]]] = defaultdict(list)
     for value in sorted(ends, key=lambda value: value.maker):
         groups[user_sites(tape.entries[value.maker].trace)].append((value, ends[value]))
-    return [Summand(trace, seeds) for trace, seeds in groups.items()]
+    return [LossTerm(trace, seeds) for trace, seeds in groups.items()]
 
 
 def _is_linear(tape: Tape, entry: Entry) -> bool:

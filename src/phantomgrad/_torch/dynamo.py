@@ -30,11 +30,11 @@ _GUARDS_SEE_MODES = not hasattr(guards, "set_is_in_mode_without_ignore_compile_i
 """In torch 2.9 every tensor guard fails under a dispatch mode, so that each call recompiles."""
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GRAPH = "_phantomgrad_graph"
-"""The attribute of a compiled function that holds its `Graph`, so that the two end together."""
+"""The attribute of a compiled function that holds its `CompiledGraph`, so that the two end together."""
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
+class CompiledGraph:
     """One graph of a compiled function, which has several if it has graph breaks."""
 
     compiled: Callable[..., Any]
@@ -60,7 +60,7 @@ class Graph:
         return frozenset(n for n, x in examples if isinstance(x, Tensor) and x._version > 0)
 
 
-Handler = Callable[[Graph, tuple[Any, ...]], Any]
+Handler = Callable[[CompiledGraph, tuple[Any, ...]], Any]
 Pause = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -187,7 +187,7 @@ def _stand_in(name: str, compiled: Callable[..., Any], handler: Handler) -> Call
     @uncompiled
     def call(*args: Any) -> Any:
         if _GRAPH not in vars(compiled):
-            vars(compiled)[_GRAPH] = Graph(compiled, _find_module(name, compiled))
+            vars(compiled)[_GRAPH] = CompiledGraph(compiled, _find_module(name, compiled))
         with _between_guards():
             return handler(vars(compiled)[_GRAPH], args)
 
@@ -240,7 +240,7 @@ def _keeping_graphs() -> Iterator[None]:
     # Compiling one frame makes one graph, though it may take several attempts.
     new = [scope[name] for scope, name in _compiled_globals() if name not in before]
     if modules and len(new) == 1:
-        vars(new[0])[_GRAPH] = Graph(new[0], modules[-1])
+        vars(new[0])[_GRAPH] = CompiledGraph(new[0], modules[-1])
 
 
 def _find_module(name: str, compiled: Callable[..., Any]) -> GraphModule | None:

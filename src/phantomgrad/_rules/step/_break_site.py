@@ -14,13 +14,13 @@ _GRAD_SWITCHES = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 
 
 @dataclass(frozen=True)
-class Site:
+class BreakSite:
     location: Location
     why: str
     help: str
 
 
-class Sites:
+class BreakSites:
     """Names the line to change, for an entry that takes tracked values out of the graph."""
 
     def __init__(self, tape: Tape) -> None:
@@ -31,35 +31,35 @@ class Sites:
             for index in range(custom.start, entry.index)
         }
 
-    def of(self, entry: Entry) -> Site:
+    def of(self, entry: Entry) -> BreakSite:
         call, here = entry.call, locate(entry.checkpoint or entry.trace)
         if (function := self._functions.get(entry.index)) is not None:
-            return Site(
+            return BreakSite(
                 locate(function.trace),
                 "a value made inside this function's forward is used later, and has no history",
                 "save only inputs and outputs, so that the backward can itself be differentiated",
             )
         if call.op is synthetic.bypass:
-            return Site(
+            return BreakSite(
                 here,
                 "the tensor was changed without autograd, which differentiates what it held before",
                 "compute a new tensor instead of changing this one in place",
             )
         if call.op in (synthetic.assemble, synthetic.unknown):
-            return Site(
+            return BreakSite(
                 here,
                 "the value leaves torch as plain numbers, which carry no history, and comes back",
                 "keep it a tensor: use torch's own functions, and torch.stack for torch.tensor",
             )
         if call.name in operators.DETACHING or call.op in synthetic.LOSSLESS or entry.checkpoint:
             why = "the value is detached from the graph"
-            return Site(here, why, "drop the detach if this path should be trained")
+            return BreakSite(here, why, "drop the detach if this path should be trained")
         if any(
             module == "torch.autograd" and code.co_name == "grad" for code, _, module in entry.trace
         ):
             why = "a gradient taken without create_graph=True has no history"
-            return Site(here, why, "pass create_graph=True")
-        return Site(
+            return BreakSite(here, why, "pass create_graph=True")
+        return BreakSite(
             _switch_around(entry) or here,
             "this ran with autograd off, so its result has no history",
             "compute it with autograd on (for a sample, use rsample), or freeze what it reads",

@@ -10,11 +10,11 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules.step._step import Step, line_of
+from phantomgrad._rules.step._audit import Audit, line_of
 from phantomgrad._tape import replay
 from phantomgrad._tape.model import Entry
 from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, widen
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 
 _NOISY = 0.25
 """One unit in the operands' last place must be worth this share of the loss's scale."""
@@ -23,8 +23,8 @@ _LOST = 0.5
 
 
 class Cancellation:
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
         self._suspects: dict[Entry, Tensor] = {}
 
     def visit(self, visit: Visit) -> None:
@@ -34,13 +34,13 @@ class Cancellation:
             return
         weighted = finite(adjoint) * finite(operands[0].data)
         noise = epsilon([entry.results[0].data]) * norm(weighted)
-        if noise > _NOISY * self._step.yardstick:
+        if noise > _NOISY * self._audit.loss_size:
             self._suspects[entry] = dense(adjoint)
 
     def conclude(self, explained: Collection[str]) -> Iterator[Finding]:
         """Findings on parameters that are not yet `explained`, one for each line."""
-        step, lines = self._step, set()
-        entries = step.tape.upstream(entry.results[0] for entry in self._suspects)
+        audit, lines = self._audit, set()
+        entries = audit.tape.upstream(entry.results[0] for entry in self._suspects)
         for entry, _, results in replay.replay(entries, lambda v: widen(v.data), wide=True):
             if entry not in self._suspects or line_of(entry.trace) in lines:
                 continue
@@ -48,7 +48,7 @@ class Cancellation:
             error = finite(adjoint * (true - finite(result.data)))
             if norm(error) <= _LOST * norm(finite(adjoint * true)):
                 continue
-            effect = step.effect([(result, -adjoint)])
+            effect = audit.effect([(result, -adjoint)])
             if not effect.keys() - explained:
                 continue
             lines.add(line_of(entry.trace))
@@ -65,9 +65,9 @@ class Cancellation:
                 label=f"{number(got)} comes out, where float64 gives {number(meant)}",
                 why=f"both operands are near {number(size)}, and {dtype_name(result.data)} has too "
                 "few digits to tell them apart",
-                proof=f"the loss is {number(step.loss)}, and this rounding is worth about "
+                proof=f"the loss is {number(audit.loss)}, and this rounding is worth about "
                 f"{number(norm(error))} of it",
                 help="take the common part off first, as torch.var does, or use a wider dtype",
-                affected=step.affected(effect),
-                evidence={"loss": step.loss, "magnitude": abs(size), "error": norm(error)},
+                affected=audit.affected(effect),
+                evidence={"loss": audit.loss, "magnitude": abs(size), "error": norm(error)},
             )

@@ -15,12 +15,12 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Unchecked
 from phantomgrad._report.wording import number, percent
 from phantomgrad._rules.step import recompute
-from phantomgrad._rules.step._step import Step, line_of, totals
-from phantomgrad._tape import compiled, sweep
+from phantomgrad._rules.step._audit import Audit, line_of, totals
+from phantomgrad._tape import compiled, reverse
 from phantomgrad._tape.compiled import Function, Point, Slope
-from phantomgrad._tape.model import Call, Exchange, Region, Seeds, Value
+from phantomgrad._tape.model import Call, ObservedBackward, Region, Seeds, Value
 from phantomgrad._tape.numerics import dense, epsilon, finite, joint_norm, norm, same, tolerance
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 
 _ALONE = 2
 """How many of the inputs whose gradients differ most get secants of their own."""
@@ -32,44 +32,48 @@ _HELP = "run this part without torch.compile, or with its default options, and r
 
 
 class Compiled:
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._entrances = {e.index: r for r in step.backward.regions for e in r.entrances}
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+        self._entrances = {e.index: r for r in audit.backward.regions for e in r.entrances}
         self._eager: dict[Region, list[tuple[Value, Tensor]]] = {}
 
     def visit(self, visit: Visit) -> None:
         if (region := self._entrances.get(visit.entry.index)) is not None:
             self._eager.setdefault(region, []).extend(
-                sweep.paired(visit.entry.call.inputs, visit.adjoints)
+                reverse.paired(visit.entry.call.inputs, visit.adjoints)
             )
 
     def conclude(self) -> Iterator[Finding | Unchecked]:
         items: dict[object, Finding | Unchecked] = {}
-        for region, exchange in self._step.backward.regions.items():
-            trial = _Trial(self._step, region, exchange, totals(self._eager.pop(region, ())))
+        for region, exchange in self._audit.backward.regions.items():
+            comparison = _Comparison(
+                self._audit, region, exchange, totals(self._eager.pop(region, ()))
+            )
             try:
-                item = trial.verdict()
+                item = comparison.verdict()
             except Exception as error:  # compiled code may fail in any way when it is run again
-                item = trial.unchecked(f"running it again raised {error!r}")
+                item = comparison.unchecked(f"running it again raised {error!r}")
             if item is not None:
                 items.setdefault((type(item), line_of(region.trace)), item)
         yield from items.values()
 
 
-class _Trial:
+class _Comparison:
     """One compiled call, with the gradients that it and its twin gave its inputs."""
 
-    def __init__(self, step: Step, region: Region, exchange: Exchange, eager: Point) -> None:
-        self._step, self._region, self._adjoints = step, region, exchange.received
+    def __init__(
+        self, audit: Audit, region: Region, exchange: ObservedBackward, eager: Point
+    ) -> None:
+        self._audit, self._region, self._adjoints = audit, region, exchange.received
         self._real, self._eager = totals(exchange.returned), {v: dense(g) for v, g in eager.items()}
-        self._inside = step.tape.entries[region.entrances[0].index : region.exits[-1].index + 1]
+        self._inside = audit.tape.entries[region.entrances[0].index : region.exits[-1].index + 1]
         self._eps = epsilon(entry.results[0].data for entry in self._inside)
         self._results = [entry.results[0].data for entry in region.exits]
 
     def verdict(self) -> Finding | Unchecked | None:
         region = self._region
         if broken := self._not_finite():
-            return None if self._step.scaled else self._overflow(broken)
+            return None if self._audit.scaled else self._overflow(broken)
         if not all(grad.isfinite().all() for grad in (*self._eager.values(), *self._real.values())):
             return None  # `precision` names the line in the twin, or further on
         twin_results = [entry.call.inputs[0].data for entry in region.exits]
@@ -179,8 +183,8 @@ class _Trial:
         return False if self._region.same_draws else None
 
     def _reached(self, values: Sequence[Value]) -> tuple[Affected, ...]:
-        names = sorted(self._step.upstream_names(values))
-        return tuple(Affected(name, tuple(self._step.parameters[name].shape)) for name in names)
+        names = sorted(self._audit.upstream_names(values))
+        return tuple(Affected(name, tuple(self._audit.parameters[name].shape)) for name in names)
 
     def _overflow(self, broken: Sequence[Value]) -> Finding | None:
         if not (affected := self._reached(broken)):
@@ -194,21 +198,21 @@ class _Trial:
             proof="the same operations give a finite gradient when they run eagerly",
             help=_HELP,
             affected=affected,
-            evidence={"loss": self._step.loss},
+            evidence={"loss": self._audit.loss},
         )
 
     def _unrepeatable(self, changes: Point, *, drawn: bool) -> Finding | None:
-        step, location = self._step, locate(self._region.trace)
-        if not (effect := step.effect(list(changes.items()))):
+        audit, location = self._audit, locate(self._region.trace)
+        if not (effect := audit.effect(list(changes.items()))):
             return None
         if not drawn:
             inputs = {value for entry in self._region.entrances for value in entry.call.inputs}
             inputs.update(self._region.again.inputs if self._region.again else ())
             inputs.update(entry.results[0] for entry in self._region.exits)
-            for hazard in (*step.tape.hazards, *step.backward.hazards):
+            for hazard in (*audit.tape.hazards, *audit.backward.hazards):
                 if hazard.kind == "overwritten" and not inputs.isdisjoint(hazard.values):
-                    return recompute.differs(step, locate(hazard.trace), effect, hazard.kind)
-            return recompute.differs(step, location, effect)
+                    return recompute.differs(audit, locate(hazard.trace), effect, hazard.kind)
+            return recompute.differs(audit, location, effect)
         share = joint_norm(changes.values()) / (joint_norm(self._real.values()) or math.inf)
         return Finding(
             rule="recompute",
@@ -220,13 +224,13 @@ class _Trial:
             proof=f"after the same forward pass, with the same results, a second backward pass "
             f"gives a gradient that differs by {percent(share)}",
             help="raise activation_memory_budget, or checkpoint the random operation explicitly",
-            affected=step.affected(effect),
-            evidence={"loss": step.loss, "change": share},
+            affected=audit.affected(effect),
+            evidence={"loss": audit.loss, "change": share},
         )
 
     def _departure(self, slope: Slope, gaps: Point, *, exact: bool) -> Finding | None:
         """`exact`: the twin computes the same function, so the gaps are the errors themselves."""
-        if not (effect := self._step.effect(list(gaps.items()))):
+        if not (effect := self._audit.effect(list(gaps.items()))):
             return None
         shapes = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
         return Finding(
@@ -239,7 +243,7 @@ class _Trial:
             proof=f"along one change of its inputs, backward gives a slope of "
             f"{number(slope.claimed)}, and a secant of forward measures {number(slope.measured)}",
             help=_HELP,
-            affected=self._step.affected(effect) if exact else shapes,
+            affected=self._audit.affected(effect) if exact else shapes,
             evidence={"claimed_slope": slope.claimed, "slope": slope.measured},
         )
 
@@ -258,16 +262,16 @@ def _judge(slopes: Iterator[Slope], allowed: float) -> tuple[bool | None, Slope 
     return None, None
 
 
-def not_cancelled(step: Step, seeds: Seeds) -> Seeds:
+def not_cancelled(audit: Audit, seeds: Seeds) -> Seeds:
     """Gradients that rounding in a twin left unearned, less those that compiled code does earn.
 
     A compiler that works in a wider dtype, or cancels constants, has no such rounding.
     """
-    for region, exchange in step.backward.regions.items():
+    for region, exchange in audit.backward.regions.items():
         first, last = region.entrances[0].index, region.exits[-1].index
         inside = [(value, grad) for value, grad in seeds if first <= value.maker <= last]
         if inside and region.again is not None:
-            push = sweep.pull_back(step.tape, inside, first)
+            push = reverse.pull_back(audit.tape, inside, first)
             push = {value: grad for value, grad in push.items() if value.tracked}
             direction = compiled.direction_along(push, region.pinned)
             allowed = _SHOWN * compiled.along(push, direction)

@@ -5,28 +5,28 @@ from collections.abc import Sequence
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Term
-from phantomgrad._rules.step._step import Effect, Step
-from phantomgrad._tape import sweep
+from phantomgrad._rules.step._audit import Audit, Effect
+from phantomgrad._tape import reverse
 from phantomgrad._tape.numerics import norm, single
-from phantomgrad._tape.terms import Summand
+from phantomgrad._tape.terms import LossTerm
 
 
-def measure(step: Step, summands: Sequence[Summand]) -> tuple[Term, ...]:
+def measure(audit: Audit, terms: Sequence[LossTerm]) -> tuple[Term, ...]:
     """Each term costs a reverse pass over what it depends on, except the one that reaches most."""
-    if not summands:
+    if not terms:
         return ()
-    tape, back = step.tape, sweep.tracked_back(step.tape)
-    widest = max(summands, key=lambda s: len(tape.upstream(value for value, _ in s.seeds)))
-    remainder = dict(step.gradient)
+    tape, back = audit.tape, reverse.tracked_back(audit.tape)
+    widest = max(terms, key=lambda s: len(tape.upstream(value for value, _ in s.seeds)))
+    remainder = dict(audit.gradient)
     pushes = {}
-    for summand in summands:
-        if summand is not widest:
-            tracked = [pair for pair in summand.seeds if pair[0].tracked]
-            effect = step.by_name(sweep.pull_back(tape, tracked, back=back))
-            pushes[summand] = _norms(effect)
+    for term in terms:
+        if term is not widest:
+            tracked = [pair for pair in term.seeds if pair[0].tracked]
+            effect = audit.by_name(reverse.pull_back(tape, tracked, back=back))
+            pushes[term] = _norms(effect)
             for name in effect.keys() & remainder.keys():
                 remainder[name] = single(remainder[name]) - single(effect[name])
-    reached = step.upstream_names(value for value, _ in widest.seeds if value.tracked)
+    reached = audit.upstream_names(value for value, _ in widest.seeds if value.tracked)
     pushes[widest] = _norms({name: grad for name, grad in remainder.items() if name in reached})
     return tuple(
         Term(
@@ -35,7 +35,7 @@ def measure(step: Step, summands: Sequence[Summand]) -> tuple[Term, ...]:
             norm=math.hypot(*pushes[s].values()),
             push=pushes[s],
         )
-        for s in summands
+        for s in terms
     )
 
 

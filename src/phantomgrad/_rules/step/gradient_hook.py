@@ -37,21 +37,23 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import _likeness
-from phantomgrad._rules.step._step import Step, line_of
-from phantomgrad._tape.model import Tap
+from phantomgrad._rules.step._audit import Audit, line_of
+from phantomgrad._tape.model import HookEdit
 from phantomgrad._tape.numerics import finite, norm
 
 
-def check(step: Step) -> Iterator[Finding]:
-    causes: dict[object, list[Tap]] = defaultdict(list)
-    for tap in (*step.backward.taps, *step.backward.late_taps):
-        causes[line_of(tap.trace)].append(tap)
-    for taps in causes.values():
-        gaps = [(t.value, (finite(t.before) - finite(t.after)).to(t.before.dtype)) for t in taps]
-        if not (effect := step.effect(gaps)):
+def check(audit: Audit) -> Iterator[Finding]:
+    causes: dict[object, list[HookEdit]] = defaultdict(list)
+    for edit in (*audit.backward.hook_edits, *audit.backward.late_hook_edits):
+        causes[line_of(edit.trace)].append(edit)
+    for hook_edits in causes.values():
+        gaps = [
+            (t.value, (finite(t.before) - finite(t.after)).to(t.before.dtype)) for t in hook_edits
+        ]
+        if not (effect := audit.effect(gaps)):
             continue
-        first = taps[0]
-        proof, evidence = step.proof(effect)
+        first = hook_edits[0]
+        proof, evidence = audit.proof(effect)
         likeness = _likeness.of_edit(first.before, first.after)
         yield Finding(
             rule="gradient-hook",
@@ -63,6 +65,6 @@ def check(step: Step) -> Iterator[Finding]:
             proof=proof,
             help="put the change into the loss, or have the hook return None and edit nothing",
             looks_like="gradient masking" if likeness == _likeness.STRAIGHT_THROUGH else likeness,
-            affected=step.affected(effect),
+            affected=audit.affected(effect),
             evidence=evidence,
         )

@@ -39,8 +39,8 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding
 from phantomgrad._report.wording import number, percent
-from phantomgrad._rules.step._step import Step
-from phantomgrad._tape import operators, replay, sweep
+from phantomgrad._rules.step._audit import Audit
+from phantomgrad._tape import operators, replay, reverse
 from phantomgrad._tape.model import Entry, Seeds
 from phantomgrad._tape.numerics import (
     dense,
@@ -53,16 +53,16 @@ from phantomgrad._tape.numerics import (
     single,
     widen,
 )
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 
 _LOST = 0.1
 """The share of a gradient's norm that must be lost. Some small elements always underflow."""
 
 
 class Precision:
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._broken = [name for name, grad in step.gradient.items() if not _is_finite(grad)]
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+        self._broken = [name for name, grad in audit.gradient.items() if not _is_finite(grad)]
         self._overflows: list[tuple[Entry, Seeds]] = []
         self._underflows: list[tuple[float, Entry, Seeds]] = []
 
@@ -89,7 +89,7 @@ class Precision:
             wide = replay.differentiate(call, inputs, visit.adjoints, replay.run_wide)
         except Exception:  # the sweep reports what has no derivative
             return
-        tracked = [pair for pair in sweep.paired(call.inputs, wide) if pair[0].tracked]
+        tracked = [pair for pair in reverse.paired(call.inputs, wide) if pair[0].tracked]
         for (value, true), (_, grad) in zip(tracked, visit.grads, strict=False):
             true = finite(true)
             tiny = true.abs() < torch.finfo(grad.dtype).smallest_normal
@@ -98,16 +98,16 @@ class Precision:
                 self._underflows.append((norm(lost) / norm(true), visit.entry, [(value, lost)]))
 
     def conclude(self) -> Iterator[Finding]:
-        if self._overflows and not self._step.scaled:
+        if self._overflows and not self._audit.scaled:
             yield self._overflow()
         if self._underflows:
             yield from self._underflow()
 
     def _overflow(self) -> Finding:
-        step = self._step
+        audit = self._audit
         entry, grads = max(
             self._overflows,
-            key=lambda pair: len(step.upstream_names(v for v, _ in pair[1]) & set(self._broken)),
+            key=lambda pair: len(audit.upstream_names(v for v, _ in pair[1]) & set(self._broken)),
         )
         grad = dense(grads[0][1])
         count = int((~grad.isfinite()).sum())
@@ -119,25 +119,25 @@ class Precision:
             location=locate(entry.trace),
             label=f"backward of `{entry.call.name}` gives {count} of {grad.numel()} such elements",
             why=f"the slope here is undefined, or too large for {dtype_name(grad)}",
-            proof=f"the loss is {number(step.loss)}, and the gradient that reaches this is finite",
+            proof=f"the loss is {number(audit.loss)}, and the gradient that reaches this is finite",
             help="keep the operand off the singularity (also in a branch that torch.where "
             "discards), or compute this in a wider dtype",
-            affected=tuple(Affected(n, tuple(step.gradient[n].shape)) for n in self._broken),
-            evidence={"loss": step.loss, "operation": entry.call.name, "elements": count},
+            affected=tuple(Affected(n, tuple(audit.gradient[n].shape)) for n in self._broken),
+            evidence={"loss": audit.loss, "operation": entry.call.name, "elements": count},
         )
 
     def _underflow(self) -> Iterator[Finding]:
-        step = self._step
+        audit = self._audit
         seeds = [pair for _, _, lost in self._underflows for pair in lost]
-        back = sweep.wide_back(step.tape.upstream(value for value, _ in seeds))
-        gaps = step.by_name(sweep.pull_back(step.tape, seeds, back=back))
-        typical = joint_norm(map(finite, step.gradient.values())) / math.sqrt(
-            max(1, sum(grad.numel() for grad in step.gradient.values()))
+        back = reverse.wide_back(audit.tape.upstream(value for value, _ in seeds))
+        gaps = audit.by_name(reverse.pull_back(audit.tape, seeds, back=back))
+        typical = joint_norm(map(finite, audit.gradient.values())) / math.sqrt(
+            max(1, sum(grad.numel() for grad in audit.gradient.values()))
         )
         effect = {
             name: gap
             for name, part in gaps.items()
-            if norm(gap := finite(part)) > _LOST * norm(finite(step.gradient.get(name, gap)))
+            if norm(gap := finite(part)) > _LOST * norm(finite(audit.gradient.get(name, gap)))
             and rms(gap) > 1e-3 * typical  # a gradient that should be 0 is all rounding error
         }
         if not effect:
@@ -152,7 +152,7 @@ class Precision:
         if sums := _sums_in_few_bits(entry):
             why = "the gradients of a repeated index are added up until the sum absorbs them"
             remedy = "look these values up in float32"
-        proof, evidence = step.proof(effect)
+        proof, evidence = audit.proof(effect)
         yield Finding(
             rule="precision",
             severity="error",
@@ -162,7 +162,7 @@ class Precision:
             why=why,
             proof=proof,
             help=remedy,
-            affected=step.affected(effect),
+            affected=audit.affected(effect),
             evidence=evidence | {"lost_share": share, "dtype": dtype_name(kind)},
         )
 

@@ -40,10 +40,10 @@ from torch import Tensor
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location, Unchecked
 from phantomgrad._report.wording import some
-from phantomgrad._rules.step._step import Effect, Step, line_of
+from phantomgrad._rules.step._audit import Audit, Effect, line_of
 from phantomgrad._tape.model import Hazard, Value
 from phantomgrad._tape.numerics import dense, epsilon, finite, norm, tolerance
-from phantomgrad._tape.sweep import Sweep
+from phantomgrad._tape.reverse import ReversePass
 
 _TEXTS = {
     "recomputed": (
@@ -64,8 +64,8 @@ _TEXTS = {
 }
 
 
-def never_run(step: Step, location: Location, effect: Effect) -> Finding:
-    proof, evidence = step.proof(effect)
+def never_run(audit: Audit, location: Location, effect: Effect) -> Finding:
+    proof, evidence = audit.proof(effect)
     return Finding(
         rule="recompute",
         severity="error",
@@ -75,14 +75,14 @@ def never_run(step: Step, location: Location, effect: Effect) -> Finding:
         why="a reentrant checkpoint joins the graph only through its inputs",
         proof=proof,
         help="pass use_reentrant=False",
-        affected=step.affected(effect),
+        affected=audit.affected(effect),
         evidence=evidence,
     )
 
 
-def differs(step: Step, location: Location, effect: Effect, kind: str = "recomputed") -> Finding:
+def differs(audit: Audit, location: Location, effect: Effect, kind: str = "recomputed") -> Finding:
     message, why, remedy = _TEXTS[kind]
-    proof, evidence = step.proof(effect)
+    proof, evidence = audit.proof(effect)
     return Finding(
         rule="recompute",
         severity="error",
@@ -91,25 +91,25 @@ def differs(step: Step, location: Location, effect: Effect, kind: str = "recompu
         why=why,
         proof=proof,
         help=remedy,
-        affected=step.affected(effect),
+        affected=audit.affected(effect),
         evidence=evidence,
     )
 
 
-def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
+def check(audit: Audit, done: ReversePass) -> Iterator[Finding | Unchecked]:
     """Compare the real gradient with the finished sweep's, and find what came between."""
-    residual = _residual(step, done)
-    hazards = [*step.tape.hazards, *step.backward.hazards]
+    residual = _residual(audit, done)
+    hazards = [*audit.tape.hazards, *audit.backward.hazards]
     causes: dict[object, list[Hazard]] = {}
     for hazard in hazards if residual else ():
         causes.setdefault((hazard.kind, line_of(hazard.trace)), []).append(hazard)
-    suspects = [_Suspect.of(step, group, done.diverged) for group in causes.values()]
+    suspects = [_Suspect.of(audit, group, done.diverged) for group in causes.values()]
     while residual and suspects:
         suspects.sort(key=lambda suspect: suspect.fit(residual.keys()))
         hazard, names, _ = suspects.pop()
         if not (effect := {name: residual.pop(name) for name in sorted(names & residual.keys())}):
             continue
-        yield differs(step, locate(hazard.trace), effect, hazard.kind)
+        yield differs(audit, locate(hazard.trace), effect, hazard.kind)
     if residual:
         yield Unchecked(
             reason=f"the gradient of {some(list(residual), 3)} differs from the replay's, "
@@ -117,27 +117,27 @@ def check(step: Step, done: Sweep) -> Iterator[Finding | Unchecked]:
         )
 
 
-def _residual(step: Step, done: Sweep) -> Effect:
+def _residual(audit: Audit, done: ReversePass) -> Effect:
     """The replayed gradient less the real one, where that is more than rounding error."""
-    expected = step.by_name(done.gradients)
-    for name, part in step.effect(done.surprises).items():
+    expected = audit.by_name(done.gradients)
+    for name, part in audit.effect(done.surprises).items():
         expected[name] = finite(expected[name]) - part if name in expected else -part
     unseen = {
-        id(leaf) for value in done.gradients for leaf in step.tape.foreign.get(value, ((), ()))[1]
+        id(leaf) for value in done.gradients for leaf in audit.tape.foreign.get(value, ((), ()))[1]
     }
-    skipped = {step.names.get(key) for key in unseen}
+    skipped = {audit.names.get(key) for key in unseen}
     for entry, _ in done.failures:
-        skipped |= step.upstream_names(entry.call.inputs)
+        skipped |= audit.upstream_names(entry.call.inputs)
     unequal = {
         name: (expected.get(name), real)
-        for name, real in step.gradient.items()
+        for name, real in audit.gradient.items()
         if name not in skipped and not _equal(expected.get(name), real)
     }
     if not unequal:
         return {}
-    allowed = tolerance(epsilon(entry.results[0].data for entry in step.entries))
-    squares = sum(norm(finite(grad)) ** 2 for grad in step.gradient.values())
-    typical = math.sqrt(squares / sum(grad.numel() for grad in step.gradient.values()))
+    allowed = tolerance(epsilon(entry.results[0].data for entry in audit.entries))
+    squares = sum(norm(finite(grad)) ** 2 for grad in audit.gradient.values())
+    typical = math.sqrt(squares / sum(grad.numel() for grad in audit.gradient.values()))
     residual = {}
     for name, (mine, real) in unequal.items():
         real = finite(real)
@@ -160,18 +160,18 @@ class _Suspect(NamedTuple):
     is_where_it_starts: bool
 
     @staticmethod
-    def of(step: Step, hazards: list[Hazard], diverged: Value | None) -> "_Suspect":
+    def of(audit: Audit, hazards: list[Hazard], diverged: Value | None) -> "_Suspect":
         first = hazards[0]
         if first.kind == "upstream":
-            return _Suspect(first, set(step.gradient), True)
+            return _Suspect(first, set(audit.gradient), True)
         values = {value for hazard in hazards for value in hazard.values}
         touched = [
             entry
-            for entry in step.entries
+            for entry in audit.entries
             if not values.isdisjoint(entry.results)
             or (first.kind == "overwritten" and not values.isdisjoint(entry.call.inputs))
         ]
-        names = step.upstream_names(result for entry in touched for result in entry.results)
+        names = audit.upstream_names(result for entry in touched for result in entry.results)
         return _Suspect(first, names, any(diverged in entry.call.inputs for entry in touched))
 
     def fit(self, wrong: Set[str]) -> tuple[bool, float, bool]:

@@ -43,9 +43,9 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import silent_term
+from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, negated
 from phantomgrad._rules.step._compiled import not_cancelled
-from phantomgrad._rules.step._step import Cause, Effect, Step, line_of, negated
-from phantomgrad._tape import nudge, stillness, sweep
+from phantomgrad._tape import nudge, reverse, stillness
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import (
     dense,
@@ -58,8 +58,8 @@ from phantomgrad._tape.numerics import (
     scramble,
     single,
 )
+from phantomgrad._tape.reverse import Visit
 from phantomgrad._tape.suspect import Suspect
-from phantomgrad._tape.sweep import Visit
 from phantomgrad._torch import dispatch
 
 _AMPLIFIED = 16
@@ -72,16 +72,18 @@ _PLAIN_MOVE = 2.0**-6
 
 
 class Rounding:
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
         self._suspects: list[Suspect] = []
         self._still: dict[Value, Tensor] = {}
         self.unmoved: set[Value] = set()
         """The scalars that the first nudge left as they were."""
         self.cancelled: set[str] = set()
         """Parameters behind rounding that a compiler did away with."""
-        roots = [value for value, _ in step.tape.roots]
-        for entry, inputs, results in stillness.nudged(step.tape, roots, nudge.FIRST, step.serials):
+        roots = [value for value, _ in audit.tape.roots]
+        for entry, inputs, results in stillness.nudged(
+            audit.tape, roots, nudge.FIRST, audit.serials
+        ):
             for slot, value in enumerate(entry.results):
                 if value.data.numel() == 1 and same(results[slot], value.data):
                     self.unmoved.add(value)
@@ -116,7 +118,7 @@ class Rounding:
         size = norm(grad * (single(data) if data.itemsize == 1 else data))
         if not math.isfinite(size):
             size = norm(finite(grad).double() * finite(data))
-        return size > _AMPLIFIED * self._step.yardstick
+        return size > _AMPLIFIED * self._audit.loss_size
 
     def conclude(self) -> Iterator[Finding]:
         suspects = self._narrow(self._suspects, nudge.SECOND)
@@ -137,27 +139,27 @@ class Rounding:
             entry = suspect.entry
             fresh = (Cause(locate(entry.trace)), suspect, mask, rounds)
             cause = causes.setdefault((line_of(entry.trace), suspect.against), fresh)[0]
-            grads: Seeds = sweep.paired(entry.call.inputs, suspect.grads(suspect.through(mask)))
+            grads: Seeds = reverse.paired(entry.call.inputs, suspect.grads(suspect.through(mask)))
             cause.net += negated(grads)
             cause.gross += [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]
         for cause, suspect, mask, rounds in causes.values():
-            effect = self._step.net_effect(cause.net, cause.gross)
-            if effect and (net := not_cancelled(self._step, cause.net)) is not cause.net:
+            effect = self._audit.net_effect(cause.net, cause.gross)
+            if effect and (net := not_cancelled(self._audit, cause.net)) is not cause.net:
                 self.cancelled.update(effect)
-                effect = self._step.net_effect(net, cause.gross)
+                effect = self._audit.net_effect(net, cause.gross)
             if effect:
                 if rounds:
                     yield self._finding(suspect, mask, effect)
                 else:
-                    yield silent_term.finding(self._step, cause.location, effect)
+                    yield silent_term.finding(self._audit, cause.location, effect)
 
     def _narrow(self, suspects: list[Suspect], move: nudge.Nudge) -> list[Suspect]:
         """Keep what stands still under one more nudge."""
         waiting: dict[Value, list[Suspect]] = {}
         for suspect in suspects:
             waiting.setdefault(suspect.result, []).append(suspect)
-        step = self._step
-        for entry, inputs, results in stillness.nudged(step.tape, waiting, move, step.serials):
+        audit = self._audit
+        for entry, inputs, results in stillness.nudged(audit.tape, waiting, move, audit.serials):
             for value, result in zip(entry.results, results, strict=True):
                 for suspect in waiting.get(value, ()):
                     suspect.observe(inputs, result)
@@ -179,14 +181,14 @@ class Rounding:
     def _cancels(self, suspect: Suspect) -> bool:
         """Whether operands that far outweigh the loss cancel inside the operation."""
         grads = suspect.grads(suspect.through(suspect.still))
-        pairs = sweep.paired(suspect.entry.call.inputs, grads)
+        pairs = reverse.paired(suspect.entry.call.inputs, grads)
         return any(self._is_amplified(grad, dense(value.data)) for value, grad in pairs)
 
     def _is_mostly_lost(self, suspect: Suspect) -> bool:
         adjoint = suspect.through(suspect.still)
         lost = suspect.influence(adjoint)
         plain = lost >= _PLAIN_MOVE * min(
-            norm(finite(adjoint), 1), max(self._step.scale, self._step.weight)
+            norm(finite(adjoint), 1), max(self._audit.scale, self._audit.weight)
         )
         plain |= suspect.against is not None or suspect.entry.call.name == "_to_copy"
         return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
@@ -214,7 +216,7 @@ class Rounding:
         if len(operands) == 1:
             before, after = (number(_element(value, place)) for value in (operands[0], out))
             label = f"{before} goes in, {after} comes out"
-        proof, evidence = self._step.proof(effect)
+        proof, evidence = self._audit.proof(effect)
         return Finding(
             rule="rounding",
             severity="error",
@@ -224,14 +226,14 @@ class Rounding:
             why=why,
             proof=proof,
             help="let the logged loss show what is trained; for a mask, use masked_fill",
-            affected=self._step.affected(effect),
+            affected=self._audit.affected(effect),
             evidence=evidence
             | {"magnitude": size, "spacing": spacing, "erased_results": int(mask.count_nonzero())},
         )
 
     def _rest_of_expression(self, entry: Entry, result: Value) -> Entry:
         """The subtraction on the same line that takes the large number off again, if any."""
-        for later in self._step.tape.entries[entry.index + 1 : entry.index + 4]:
+        for later in self._audit.tape.entries[entry.index + 1 : entry.index + 4]:
             if later.call.name in ("add", "sub") and result in later.call.inputs:
                 same_shape = later.results[0].data.shape == result.data.shape
                 if same_shape and line_of(later.trace) == line_of(entry.trace):

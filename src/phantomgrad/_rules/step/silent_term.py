@@ -40,18 +40,18 @@ from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location
-from phantomgrad._rules.step._step import Effect, Step, cancellation, negated
-from phantomgrad._tape import nudge, replay, stillness, sweep
+from phantomgrad._rules.step._audit import Audit, Effect, cancellation, negated
+from phantomgrad._tape import nudge, replay, reverse, stillness
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import epsilon, joint_norm, norm, scramble
-from phantomgrad._tape.terms import Summand
+from phantomgrad._tape.terms import LossTerm
 
 _SATURATED = 1e-6  # of the term's weight: a smaller push belongs to a loss that has reached 0
 _PLAIN_CHANGE = 2.0**-5  # every dtype from bfloat16 up would show this in a term near 1
 
 
-def finding(step: Step, location: Location, effect: Effect) -> Finding:
-    proof, evidence = step.proof(effect)
+def finding(audit: Audit, location: Location, effect: Effect) -> Finding:
+    proof, evidence = audit.proof(effect)
     return Finding(
         rule="silent-term",
         severity="error",
@@ -61,45 +61,45 @@ def finding(step: Step, location: Location, effect: Effect) -> Finding:
         why="its value cannot change, yet autograd gives it a slope, as it does at a kink",
         proof=proof,
         help="remove it, or write it so that its value shows what it trains",
-        affected=step.affected(effect),
+        affected=audit.affected(effect),
         evidence=evidence,
     )
 
 
 def check(
-    step: Step, summands: Sequence[Summand], unmoved: Collection[Value], explained: Collection[str]
+    audit: Audit, terms: Sequence[LossTerm], unmoved: Collection[Value], explained: Collection[str]
 ) -> Iterator[Finding]:
     """Terms that push parameters which no other finding names, and that no nudge changes."""
-    quiet = [s for s in summands if s.value == 0 or all(v in unmoved for v, _ in s.seeds)]
-    quiet = [s for s in quiet if _pushes(step, s, step.effect(s.seeds), explained)]
+    quiet = [s for s in terms if s.value == 0 or all(v in unmoved for v, _ in s.seeds)]
+    quiet = [s for s in quiet if _pushes(audit, s, audit.effect(s.seeds), explained)]
     for move in (nudge.SECOND, *nudge.FAR):
-        wanted = {value for summand in quiet for value, _ in summand.seeds}
+        wanted = {value for term in quiet for value, _ in term.seeds}
         moved = {
             value
             for entry, _, results in stillness.nudged(
-                step.tape, wanted, move, step.serials, masks=True
+                audit.tape, wanted, move, audit.serials, masks=True
             )
             for value, result in zip(entry.results, results, strict=True)
             if value in wanted and not torch.equal(result, value.data)
         }
         quiet = [s for s in quiet if all(value not in moved for value, _ in s.seeds)]
-    for summand in (s for s in quiet if not _only_saturates(step, s)):
-        effect = step.effect(negated(summand.seeds))
-        gross = step.by_name(sweep.pull_back(step.tape, summand.seeds, back=_scrambled_back))
+    for term in (s for s in quiet if not _only_saturates(audit, s)):
+        effect = audit.effect(negated(term.seeds))
+        gross = audit.by_name(reverse.pull_back(audit.tape, term.seeds, back=_scrambled_back))
         floor = cancellation(
-            e.results[0].data for e in step.tape.upstream(v for v, _ in summand.seeds)
+            e.results[0].data for e in audit.tape.upstream(v for v, _ in term.seeds)
         )
         if joint_norm(effect.values()) > floor * joint_norm(gross.values()):
-            yield finding(step, locate(summand.trace), effect)
+            yield finding(audit, locate(term.trace), effect)
 
 
-def _only_saturates(step: Step, summand: Summand) -> bool:
+def _only_saturates(audit: Audit, term: LossTerm) -> bool:
     """Whether float64 shows a change, and a slight one, as it does for a fitted cross entropy."""
-    wanted = {value for value, _ in summand.seeds}
-    entries = step.tape.upstream(wanted, masks=True)
+    wanted = {value for value, _ in term.seeds}
+    entries = audit.tape.upstream(wanted, masks=True)
 
     def values_at(move: nudge.Nudge) -> list[Tensor]:
-        source = functools.partial(move.apply, moving=step.serials, wide=True)
+        source = functools.partial(move.apply, moving=audit.serials, wide=True)
         runs = replay.replay(entries, source, wide=True)
         return [
             r
@@ -113,14 +113,14 @@ def _only_saturates(step: Step, summand: Summand) -> bool:
     return math.isnan(change) or 0 < change < _PLAIN_CHANGE
 
 
-def _pushes(step: Step, summand: Summand, effect: Effect, explained: Collection[str]) -> bool:
+def _pushes(audit: Audit, term: LossTerm, effect: Effect, explained: Collection[str]) -> bool:
     """Whether the push is so strong that a nudge must show in the term's own dtype."""
     push = joint_norm(part for name, part in effect.items() if name not in explained)
-    spacing = epsilon(value.data for value, _ in summand.seeds) * abs(summand.value)
-    weight = max(norm(seed) for _, seed in summand.seeds)
+    spacing = epsilon(value.data for value, _ in term.seeds) * abs(term.value)
+    weight = max(norm(seed) for _, seed in term.seeds)
     return push > max(1024 * spacing, _SATURATED * weight)
 
 
-def _scrambled_back(entry: Entry, adjoints: sweep.Adjoints) -> Seeds:
-    grads = sweep.try_step_back(entry, adjoints)
+def _scrambled_back(entry: Entry, adjoints: reverse.Adjoints) -> Seeds:
+    grads = reverse.try_step_back(entry, adjoints)
     return [(v, scramble(g, entry.index + n)) for n, (v, g) in enumerate(grads)]

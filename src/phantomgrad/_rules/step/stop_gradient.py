@@ -41,29 +41,29 @@ from torch import Tensor
 
 from phantomgrad._report.model import Affected, Finding
 from phantomgrad._rules.step import _likeness, recompute
-from phantomgrad._rules.step._break_site import Site, Sites, is_power_iteration
-from phantomgrad._rules.step._step import Cause, Effect, Step, cancellation, negated, totals
-from phantomgrad._tape import sweep, synthetic
+from phantomgrad._rules.step._audit import Audit, Cause, Effect, cancellation, negated, totals
+from phantomgrad._rules.step._break_site import BreakSite, BreakSites, is_power_iteration
+from phantomgrad._tape import reverse, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, scramble, widen
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 
 _NEGLIGIBLE = 1e-13  # of the loss: below what double precision can tell from rounding
 
 
 @dataclass(kw_only=True)
 class _Break(Cause):
-    site: Site
+    site: BreakSite
     entries: dict[Entry, None] = dataclasses.field(default_factory=dict)
     """The entries at which tracked values leave the graph."""
     measured: bool = True
 
 
 class StopGradient:
-    def __init__(self, step: Step) -> None:
-        self._step, self._sites = step, Sites(step.tape)
+    def __init__(self, audit: Audit) -> None:
+        self._audit, self._sites = audit, BreakSites(audit.tape)
         # The loss itself may be past a break, and have a graph only from some new leaf.
-        self._net = [(v, seed) for v, seed in step.tape.roots if v.live and not v.tracked]
+        self._net = [(v, seed) for v, seed in audit.tape.roots if v.live and not v.tracked]
         self._gross = [(value, scramble(seed, 0)) for value, seed in self._net]
         self._joins: list[tuple[Entry, Value]] = []
         """Where each detached value meets tracked ones again."""
@@ -82,7 +82,7 @@ class StopGradient:
                 ]
             else:
                 mixed = [a if a is None else scramble(a, entry.index) for a in visit.adjoints]
-                self._gross += [p for p in sweep.try_step_back(entry, mixed) if not p[0].tracked]
+                self._gross += [p for p in reverse.try_step_back(entry, mixed) if not p[0].tracked]
 
     def _bypass(self, entry: Entry, visit: Visit) -> None:
         actual, (_, grad) = entry.call.inputs[0], visit.grads[0]
@@ -92,7 +92,7 @@ class StopGradient:
         cause.gross += [(value, scramble(part, seed)) for seed, (value, part) in enumerate(gap)]
 
     def conclude(self) -> Iterator[Finding]:
-        step = self._step
+        audit = self._audit
         for entry, seeds, guessed in self._exits(self._net):
             cause = self._cause(entry)
             cause.net += seeds
@@ -100,7 +100,7 @@ class StopGradient:
         for entry, seeds, _ in self._exits(self._gross):
             self._cause(entry).gross += seeds
         self._drop_cancelled_values()
-        effects = [(c, step.net_effect(c.net, c.gross)) for c in self._breaks.values() if c.net]
+        effects = [(c, audit.net_effect(c.net, c.gross)) for c in self._breaks.values() if c.net]
         effects = [(cause, effect) for cause, effect in effects if effect]
         effects = [(cause, effect) for cause, effect in effects if self._is_real(cause)]
         if len(effects) > 1 and self._cancel_together(effects):
@@ -117,10 +117,10 @@ class StopGradient:
 
     def _exits(self, seeds: Seeds) -> Iterator[tuple[Entry, Seeds, bool]]:
         """Follow gradients back through detached values to where those left the graph."""
-        flow = sweep.Flow(self._step.tape, seeds)
+        flow = reverse.GradientQueue(self._audit.tape, seeds)
         guessed: set[Value] = set()
         for entry, adjoints in flow:
-            grads = sweep.try_step_back(entry, adjoints)
+            grads = reverse.try_step_back(entry, adjoints)
             guess = entry.call.op in synthetic.GUESSED or not guessed.isdisjoint(entry.results)
             if guess:
                 guessed.update(value for value, _ in grads)
@@ -144,32 +144,32 @@ class StopGradient:
 
     def _is_real(self, cause: _Break) -> bool:
         """Whether a gap that rounding error could explain is still there in double precision."""
-        step = self._step
+        audit = self._audit
         if not cause.measured or any(e.call.op is synthetic.bypass for e in cause.entries):
             return True
         seeds = [grad for _, grad in cause.net]
-        unit = max(abs(step.loss), step.weight)
+        unit = max(abs(audit.loss), audit.weight)
         size = sum(norm(finite(grad), 1) for grad in seeds)
-        eps = epsilon(entry.results[0].data for entry in step.entries)
+        eps = epsilon(entry.results[0].data for entry in audit.entries)
         spread = any(j.results[0].data.numel() > v.data.numel() for j, v in self._joins)
         if size > 64 * eps * unit or not (spread or len(self._joins) > 1):
             return True
         found: list[tuple[Value, Tensor]] = []
 
-        def back(entry: Entry, adjoints: sweep.Adjoints) -> Seeds:
+        def back(entry: Entry, adjoints: reverse.Adjoints) -> Seeds:
             grads = self._wide_back(entry, adjoints)
             if entry in cause.entries:
                 found.extend(pair for pair in grads if pair[0].tracked)
             return grads
 
-        roots = [(value, widen(seed)) for value, seed in step.tape.roots]
-        sweep.pull_back(step.tape, roots, min(entry.index for entry in cause.entries), back)
+        roots = [(value, widen(seed)) for value, seed in audit.tape.roots]
+        reverse.pull_back(audit.tape, roots, min(entry.index for entry in cause.entries), back)
         precise = sum(norm(finite(grad), 1) for grad in totals(found).values())
         return precise > max(0.01 * size, _NEGLIGIBLE * unit)
 
     @functools.cached_property
-    def _wide_back(self) -> Callable[[Entry, sweep.Adjoints], Seeds]:
-        return sweep.wide_back(self._step.entries)
+    def _wide_back(self) -> Callable[[Entry, reverse.Adjoints], Seeds]:
+        return reverse.wide_back(self._audit.entries)
 
     def _cancel_together(self, effects: list[tuple[_Break, Effect]]) -> bool:
         """Whether the gaps make up for one another, as when a surrogate has the exact gradient."""
@@ -182,18 +182,18 @@ class StopGradient:
         return True
 
     def _finding(self, cause: _Break, effect: Effect) -> Finding:
-        step, entry = self._step, next(iter(cause.entries))
+        audit, entry = self._audit, next(iter(cause.entries))
         if entry.checkpoint:
-            return recompute.never_run(step, cause.location, effect)
+            return recompute.never_run(audit, cause.location, effect)
         if cause.measured:
-            affected, (proof, evidence) = step.affected(effect), step.proof(effect)
+            affected, (proof, evidence) = audit.affected(effect), audit.proof(effect)
         else:
             affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
             proof, evidence = "the source shows the number being used to make part of the loss", {}
         likenesses = (
-            _likeness.of_break(step.tape, join, value)
+            _likeness.of_break(audit.tape, join, value)
             for join, value in self._joins[:64]
-            if entry in step.tape.upstream([value])
+            if entry in audit.tape.upstream([value])
         )
         ordinary = all(map(is_power_iteration, cause.entries))
         return Finding(

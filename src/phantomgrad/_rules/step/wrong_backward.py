@@ -51,8 +51,10 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import _likeness, recompute
-from phantomgrad._rules.step._step import Cause, Effect, Step, line_of, totals
-from phantomgrad._tape import operators, outside, references, sweep, synthetic
+from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, totals
+from phantomgrad._tape import black_box, operators, references, reverse, synthetic
+from phantomgrad._tape.black_box import Claim
+from phantomgrad._tape.finite_difference import SlopeCheck
 from phantomgrad._tape.model import Entry, Value
 from phantomgrad._tape.numerics import (
     dense,
@@ -64,9 +66,7 @@ from phantomgrad._tape.numerics import (
     tolerance,
     widen,
 )
-from phantomgrad._tape.outside import Claim
-from phantomgrad._tape.secant import Verdict
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 from phantomgrad._torch import dispatch
 
 _CUSTOM_HELP = "correct the backward, or let autograd derive it"
@@ -79,15 +79,15 @@ class _Fault(Cause):
     help: str = _CUSTOM_HELP
     severity: Severity = "error"
     looks_like: str | None = None
-    secant: Verdict | None = None
+    secant: SlopeCheck | None = None
     """Set where only a slope was measured, and not the whole gradient."""
     recomputes: bool = False
 
 
 class WrongBackward:
-    def __init__(self, step: Step) -> None:
-        self._step = step
-        self._outside = outside.Outside(step.tape, step.serials)
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+        self._black_box = black_box.BlackBox(audit.tape, audit.serials)
         self._faults: dict[object, _Fault] = {}
         self._unchecked: dict[object, Unchecked] = {}
 
@@ -138,7 +138,7 @@ class WrongBackward:
                 self._check_from_outside(visit, Claim(custom.again, visit.adjoints, claimed, asked))
             return
         assert custom.start is not None
-        tape = self._step.tape
+        tape = self._audit.tape
         inside = tape.upstream(entry.call.inputs, custom.start)
         allowed = tolerance(epsilon([*claimed.values(), *(e.results[0].data for e in inside)]))
         true = {v: grad for v, grad in visit.reference.items() if v not in exchange.unseen}
@@ -152,8 +152,8 @@ class WrongBackward:
             return
         if not custom.is_checkpoint:
             # Plain autograd may be the less accurate of the two, which is why people write these.
-            seeds = [(v, widen(g)) for v, g in sweep.paired(entry.call.inputs, visit.adjoints)]
-            wide = sweep.pull_back(tape, seeds, custom.start, sweep.wide_back(inside))
+            seeds = [(v, widen(g)) for v, g in reverse.paired(entry.call.inputs, visit.adjoints)]
+            wide = reverse.pull_back(tape, seeds, custom.start, reverse.wide_back(inside))
             blur, true = true, {value: wide[value] for value in true if value in wide}
             gaps = differences(true, claimed, allowed, missing=True, blur=blur)
         else:
@@ -162,13 +162,13 @@ class WrongBackward:
             return
         if custom.again and not exchange.nested:
             claim = Claim(custom.again, visit.adjoints, claimed)
-            if self._outside.vindicates(claim, gaps):
+            if self._black_box.vindicates(claim, gaps):
                 return
         why = "plain autograd through the same forward gives another gradient"
         self._add(visit, gaps, why=why, recomputes=exchange.nested or custom.is_checkpoint)
 
     def _check_from_outside(self, visit: Visit, claim: Claim) -> None:
-        for value, verdict in self._outside.examine(claim):
+        for value, verdict in self._black_box.examine(claim):
             if verdict.agrees is None:
                 self._give_up(visit.entry, "its secants are too noisy to judge it by")
                 continue
@@ -176,7 +176,7 @@ class WrongBackward:
             remedy = _CUSTOM_HELP
             if dispatch.is_builtin(claim.call.op):
                 remedy = "give it operands that meet its preconditions, or use another operator"
-            if (gap := self._outside.measure_gap(claim, value)) is not None:
+            if (gap := self._black_box.measure_gap(claim, value)) is not None:
                 self._add(visit, {value: gap}, why=why, help=remedy)
             else:
                 claimed = claim.gradients.get(value)
@@ -207,16 +207,16 @@ class WrongBackward:
     def conclude(self) -> Iterator[Finding | Unchecked]:
         yield from self._unchecked.values()
         for fault in self._faults.values():
-            if not (effect := self._step.net_effect(fault.net, fault.gross)):
+            if not (effect := self._audit.net_effect(fault.net, fault.gross)):
                 continue
             if fault.recomputes:
-                yield recompute.differs(self._step, fault.location, effect)
+                yield recompute.differs(self._audit, fault.location, effect)
             else:
                 yield self._finding(fault, effect)
 
     def _finding(self, fault: _Fault, effect: Effect) -> Finding:
         if (verdict := fault.secant) is None:
-            affected, (proof, evidence) = self._step.affected(effect), self._step.proof(effect)
+            affected, (proof, evidence) = self._audit.affected(effect), self._audit.proof(effect)
         else:
             affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
             evidence = {"claimed_slope": verdict.claimed, "slope": verdict.measured}

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from phantomgrad._record.backward import call_traced
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo
-from phantomgrad._tape.model import Tap
+from phantomgrad._tape.model import HookEdit
 from phantomgrad._tape.numerics import same
 from phantomgrad._torch import dynamo, graph
 
@@ -19,22 +19,22 @@ class _Stepped(Exception):
     """Stops an optimizer that a hook steps during backward."""
 
 
-def backward(loss: Tensor, recorder: Recorder, undo: Undo) -> None:
+def run(loss: Tensor, recorder: Recorder, undo: Undo) -> None:
     found = [graph.leaf_of(node) for node in graph.walk([loss.grad_fn])]
-    found += [value.leaf for value in recorder.ledger.leaves.values()]
+    found += [value.leaf for value in recorder.builder.leaves.values()]
     leaves = {id(leaf): leaf for leaf in [*found, loss] if leaf is not None and leaf.is_leaf}
     with contextlib.ExitStack() as stack:
         for leaf in leaves.values():
             if leaf.requires_grad:
                 undo.clear_gradient(leaf)
                 stack.enter_context(_contained(leaf, recorder))
-        own = {node for run in recorder.compiled.runs for node in run.enclosure.nodes}
-        if recorder.ledger.foreign and own:
+        own = {node for run in recorder.compiled.runs for node in run.subgraph.nodes}
+        if recorder.builder.foreign and own:
             nodes = set(graph.walk([loss.grad_fn])) - own
             if not any(dynamo.is_compiled(getattr(node, "_forward_cls", object)) for node in nodes):
                 stack.enter_context(dynamo.retaining_allowed())
         # A graph from before the audit is the user's to run backward through later.
-        loss.backward(retain_graph=bool(recorder.ledger.foreign))
+        loss.backward(retain_graph=bool(recorder.builder.foreign))
 
 
 @contextlib.contextmanager
@@ -65,10 +65,12 @@ def _harmless(hook: Callable[..., Any], recorder: Recorder) -> Callable[[Tensor]
                 _, trace = call_traced(hook, leaf)
         except _Stepped:
             return
-        value = recorder.ledger.leaves.get(id(leaf))
+        value = recorder.builder.leaves.get(id(leaf))
         if not same(leaf.detach(), weights):
             leaf.data.copy_(weights)
         elif value is not None and leaf.grad is not None and not same(before, leaf.grad):
-            recorder.ledger.late_taps.append(Tap(value, trace, before, leaf.grad.clone()))
+            recorder.builder.late_hook_edits.append(
+                HookEdit(value, trace, before, leaf.grad.clone())
+            )
 
     return contained

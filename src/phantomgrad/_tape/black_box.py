@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._tape import replay
+from phantomgrad._tape.finite_difference import Point, Probe, SlopeCheck, scale_of
 from phantomgrad._tape.model import Call, Tape, Value
 from phantomgrad._tape.nudge import Nudge
 from phantomgrad._tape.numerics import (
@@ -22,7 +23,6 @@ from phantomgrad._tape.numerics import (
     tolerance,
     widen,
 )
-from phantomgrad._tape.secant import Point, Probe, Verdict, scale_of
 from phantomgrad._torch import dispatch
 
 _SEEDS = (1, 2)  # one direction may happen to be level with the error
@@ -46,13 +46,13 @@ class Claim:
         return 2 * tolerance(epsilon([*tensors, *(a for a in self.adjoints if a is not None)]))
 
 
-class Outside:
+class BlackBox:
     """Secant checks on the calls of one tape."""
 
     def __init__(self, tape: Tape, moving: Mapping[int, int]) -> None:
         self._tape, self._moving = tape, moving
 
-    def examine(self, claim: Claim) -> Iterator[tuple[Value, Verdict]]:
+    def examine(self, claim: Claim) -> Iterator[tuple[Value, SlopeCheck]]:
         """The inputs whose claimed gradient was not confirmed."""
         probe = Probe(claim.call, claim.adjoints)
         inputs = claim.asked or [value for value in claim.call.inputs if value.tracked]
@@ -137,6 +137,6 @@ class Outside:
         return {value: widen(dense(tensor)) for value, tensor in found.items()}
 
 
-def _judge(probe: Probe, gradients: Point, direction: Point, allowed: float) -> Verdict:
+def _judge(probe: Probe, gradients: Point, direction: Point, allowed: float) -> SlopeCheck:
     parts = [finite(gradients[v]) * change for v, change in direction.items() if v in gradients]
     return probe.judge(gradients, direction, allowed * joint_norm(parts))

@@ -13,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
-from phantomgrad._record.ledger import Ledger
 from phantomgrad._record.operations import Operations
 from phantomgrad._record.patches import patched
 from phantomgrad._tape import synthetic
@@ -22,11 +22,11 @@ from phantomgrad._tape.model import Hazard, Value, call_of
 from phantomgrad._torch import dispatch, dynamo, graph
 
 
-class Events:
+class TensorMethods:
     """Wraps a few of torch's methods. Each still does exactly what it did."""
 
-    def __init__(self, ledger: Ledger, escapes: Escapes, operations: Operations) -> None:
-        self._ledger, self._escapes, self._operations = ledger, escapes, operations
+    def __init__(self, builder: TapeBuilder, escapes: Escapes, operations: Operations) -> None:
+        self._builder, self._escapes, self._operations = builder, escapes, operations
         self.hook_tables: list[tuple[graph.HookTable, Value]] = []
         self.hook_sites: dict[int, Trace] = {}
         """Where each tensor hook was registered, by its key in its table."""
@@ -61,18 +61,18 @@ class Events:
         return (
             not torch.compiler.is_compiling()
             and threading.get_ident() == operations.thread
-            and not (self._ledger.failure or graph.in_function_transform())
+            and not (self._builder.failure or graph.in_function_transform())
             and operations.mode.active  # it is not while an operator or this module is at work
         )
 
     @contextlib.contextmanager
     def event(self) -> Iterator[None]:
-        self._ledger.trace = _frames.capture()
+        self._builder.trace = _frames.capture()
         try:
             with dynamo.untraced(), dispatch.unobserved():
                 yield
         except Exception as error:
-            self._ledger.abandon(f"recording failed with {error!r}")
+            self._builder.abandon(f"recording failed with {error!r}")
 
     def _noticing(self, method: Callable[..., Any], notice: Callable[..., None]) -> Any:
         @functools.wraps(method)
@@ -89,22 +89,22 @@ class Events:
         original: Any = Tensor.data
 
         def assign(tensor: Tensor, data: Tensor) -> None:
-            ledger = self._ledger
+            builder = self._builder
             noticed = self.listening() and isinstance(data, Tensor) and not is_lazy(tensor)
-            if noticed := noticed and (ledger.may_be_live(tensor) or ledger.may_be_live(data)):
+            if noticed := noticed and (builder.may_be_live(tensor) or builder.may_be_live(data)):
                 with self.event():
                     self._live(tensor)  # what autograd will go on taking it for
             original.__set__(tensor, data)
-            if noticed and not ledger.failure and not dispatch.is_wrapper(tensor):
+            if noticed and not builder.failure and not dispatch.is_wrapper(tensor):
                 with self.event():
-                    ledger.assigned(tensor)
+                    builder.assigned(tensor)
 
         return property(original.__get__, assign)
 
     def _live(self, tensor: Tensor) -> Value | None:
-        if dispatch.is_wrapper(tensor) or not self._ledger.may_be_live(tensor):
+        if dispatch.is_wrapper(tensor) or not self._builder.may_be_live(tensor):
             return None
-        value = self._ledger.read(tensor)
+        value = self._builder.read(tensor)
         return value if value.live else None
 
     def _left(self, _: object, tensor: Tensor) -> None:
@@ -122,31 +122,31 @@ class Events:
     def _exposed(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
             self._escapes.leave(value)
-            self._ledger.watches.add(tensor, value, self._ledger.trace, exposed=True)
+            self._builder.outside_writes.add(tensor, value, self._builder.trace, exposed=True)
 
     def _pointed_at(self, _: object, tensor: Tensor) -> None:
         # Outside a custom function an address is only asked for to compare it.
-        if self._ledger.depth and self._live(tensor):
+        if self._builder.depth and self._live(tensor):
             self._escapes.count += 1
 
     def _detached(self, _: object, tensor: Tensor) -> None:
-        if binding := self._ledger.memory.binding(tensor):
-            binding.touched = self._ledger.trace
+        if binding := self._builder.memory.binding(tensor):
+            binding.touched = self._builder.trace
 
     def _wrapped(self, result: Tensor, _: type, data: Tensor, *rest: object) -> None:
         """`nn.Parameter(data)` makes a new leaf."""
         if data.grad_fn is not None and (value := self._live(data)):
-            cut = self._ledger.add(call_of(synthetic.identity, value), result.detach(), False)
-            self._ledger.memory.bind(result, cut)
+            cut = self._builder.add(call_of(synthetic.identity, value), result.detach(), False)
+            self._builder.memory.bind(result, cut)
 
     def _hooked(self, handle: Any, tensor: Tensor, *rest: object) -> None:
         if not _frames.is_called_from_glue():
-            self.hook_sites[handle.id] = self._ledger.trace
+            self.hook_sites[handle.id] = self._builder.trace
         table = graph.tensor_hooks(tensor)
         if len(table) == 1 and not tensor.is_leaf and (value := self._live(tensor)):
             self.hook_tables.append((table, value))
 
     def _saving(self, _: object, hooks: saved_tensors_hooks) -> None:
-        self._ledger.saving.setdefault(
-            hooks.pack_hook, Hazard("recomputed", self._ledger.trace, [])
+        self._builder.saving.setdefault(
+            hooks.pack_hook, Hazard("recomputed", self._builder.trace, [])
         )

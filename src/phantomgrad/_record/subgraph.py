@@ -21,7 +21,7 @@ def edge_of(tensor: Tensor) -> Edge:
     return edge.node, edge.output_nr
 
 
-class Enclosure:
+class Subgraph:
     """The nodes between some inputs and outputs: one for AOTAutograd, more for other back ends."""
 
     def __init__(self, inputs: Sequence[Edge], outputs: Sequence[Tensor]) -> None:

@@ -10,9 +10,9 @@ from torch.autograd.graph import Node
 
 from phantomgrad._frames import Trace
 from phantomgrad._record.memory import Binding, Memory
-from phantomgrad._record.watches import Watches
+from phantomgrad._record.outside_writes import OutsideWrites
 from phantomgrad._tape import operators, synthetic
-from phantomgrad._tape.model import Call, Custom, Entry, Hazard, Tap, Tape, Value, call_of
+from phantomgrad._tape.model import Call, Custom, Entry, Hazard, HookEdit, Tape, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, graph
@@ -28,7 +28,7 @@ class Boundary:
     """For each of the entry's results, which of the node's outputs it is."""
 
 
-class Ledger:
+class TapeBuilder:
     """Reads tensors as values, and notes where the real graph parts from their data."""
 
     def __init__(self, budget: int | None = None) -> None:
@@ -51,10 +51,10 @@ class Ledger:
         self.boundaries: list[Boundary] = []
         self.foreign: dict[Value, tuple[Trace, Sequence[Tensor]]] = {}
         self.hazards: list[Hazard] = []
-        self.late_taps: list[Tap] = []
+        self.late_hook_edits: list[HookEdit] = []
         self.saving: dict[object, Hazard] = {}
         """The results whose saved tensors go through each pack hook, as under checkpointing."""
-        self.watches = Watches(self.memory)
+        self.outside_writes = OutsideWrites(self.memory)
         self._deferred: tuple[Callable[[], None], Callable[[], bool]] | None = None
         # FSDP frees a parameter's storage under it once the layer has run.
         self._sharded = (
@@ -65,7 +65,7 @@ class Ledger:
         """Give up recording, and free what is held."""
         self.failure = self.failure or (reason, self.trace)
         self.memory = Memory(self.add)
-        self.watches = Watches(self.memory)
+        self.outside_writes = OutsideWrites(self.memory)
         for table in (self.entries, self.owners, self.boundaries, self.hazards, self.saving):
             table.clear()
 
@@ -117,7 +117,7 @@ class Ledger:
             binding = self.memory.binding(tensor)
             is_mask = binding is not None and self.memory.is_current(tensor, binding)
             return binding.value if binding and is_mask else self.constant(tensor)
-        if self.watches.exposed:
+        if self.outside_writes.exposed:
             self._notice_outside_write(tensor)
         binding = self.memory.binding(tensor)
         if binding is None or not self.memory.is_current(tensor, binding):
@@ -128,7 +128,7 @@ class Ledger:
         if is_leaf and not tensor.requires_grad:
             return self._frozen(tensor, binding)
         if not is_leaf:
-            self._square(tensor, binding)
+            self._reconcile(tensor, binding)
         return binding.value
 
     def _frozen(self, tensor: Tensor, binding: Binding) -> Value:
@@ -174,7 +174,7 @@ class Ledger:
         is_data = not (value.live or isinstance(tensor, torch.nn.Parameter))
         storage = self.memory.block(tensor).storage if is_data else None
         if storage is not None and not storage.resizable():
-            self.watches.add(tensor, value, self.trace)
+            self.outside_writes.add(tensor, value, self.trace)
 
     def swapped_leaves(self) -> list[Hazard]:
         """Parameters whose `.data` was set after forward had used them."""
@@ -192,8 +192,12 @@ class Ledger:
 
     def _notice_outside_write(self, tensor: Tensor) -> None:
         block = self.memory.find(tensor)
-        if block is not None and (watch := self.watches.exposed.get(block)) and watch.changed:
-            self.watches.end(block)
+        if (
+            block is not None
+            and (watch := self.outside_writes.exposed.get(block))
+            and watch.changed
+        ):
+            self.outside_writes.end(block)
             now = watch.alias.clone()
             call = call_of(synthetic.unknown, Value(now), watch.value)
             self.memory.write(watch.alias, self.add(call, now, False, watch.trace), watch.trace)
@@ -280,7 +284,7 @@ class Ledger:
             self.memory.write(tensor, value, self.trace)
         return self.memory.bind(tensor, value)
 
-    def _square(self, tensor: Tensor, binding: Binding) -> None:
+    def _reconcile(self, tensor: Tensor, binding: Binding) -> None:
         """Make the bound value say where autograd will really send this tensor's gradient."""
         value, node = binding.value, tensor.grad_fn
         building = torch.is_grad_enabled() and not self.depth

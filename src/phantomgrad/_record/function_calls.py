@@ -9,23 +9,23 @@ from typing import Any
 import torch
 
 from phantomgrad._record import functions
+from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
-from phantomgrad._record.events import Events
-from phantomgrad._record.ledger import Ledger
+from phantomgrad._record.methods import TensorMethods
 from phantomgrad._record.operations import Operations
 from phantomgrad._record.patches import patched
 from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import graph
 
 
-class Applies:
+class FunctionCalls:
     """Wraps `apply`. A native one that was bound before that is caught at its `forward`."""
 
     def __init__(
-        self, ledger: Ledger, escapes: Escapes, operations: Operations, events: Events
+        self, builder: TapeBuilder, escapes: Escapes, operations: Operations, methods: TensorMethods
     ) -> None:
-        self._ledger, self._escapes = ledger, escapes
-        self._operations, self._events = operations, events
+        self._builder, self._escapes = builder, escapes
+        self._operations, self._methods = operations, methods
         self._announced: type | None = None
         self._unannounced: type | None = None
 
@@ -43,7 +43,7 @@ class Applies:
 
     def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = functools.partial(graph.apply_function, function, args, kwargs)
-        if not self._events.listening():
+        if not self._methods.listening():
             return run()
         self._announced = function
         result, leave = self._bracket(function, args, kwargs, run, torch.is_grad_enabled())
@@ -52,7 +52,7 @@ class Applies:
 
     def _look_up(self, function: type, name: str) -> Any:
         found = type.__getattribute__(function, name)
-        if name == graph.NODE_TYPE and self._events.listening():
+        if name == graph.NODE_TYPE and self._methods.listening():
             self._unannounced = None if function is self._announced else function
             self._announced = None
         elif name == "forward" and function is self._unannounced:
@@ -64,8 +64,8 @@ class Applies:
         self, function: type, forward: Callable[..., Any], *given: Any, **kwargs: Any
     ) -> Any:
         """The results get their node only after this returns, so the bracket is closed later."""
-        caller, ledger = sys._getframe(1), self._ledger
-        ledger.settle(is_due=True)
+        caller, builder = sys._getframe(1), self._builder
+        builder.settle(is_due=True)
         has_context = bool(given) and graph.is_context(given[0])
         run = functools.partial(forward, *given, **kwargs)
         result, leave = self._bracket(function, given[has_context:], kwargs, run, True)
@@ -77,7 +77,7 @@ class Applies:
 
         # In the place of an input that comes back untouched, `apply` returns a view of its own.
         if not any(output is tensor for output in outputs for tensor in tensors_in(given)):
-            ledger.defer(leave, until=is_applied)
+            builder.defer(leave, until=is_applied)
         return result
 
     def _bracket(
@@ -89,20 +89,20 @@ class Applies:
         with_grad: bool,
     ) -> tuple[Any, Callable[[], None]]:
         """The result of `run`, and a function that puts the end of the call on the tape."""
-        ledger, collectives, opening = self._ledger, self._operations.collectives, None
+        builder, collectives, opening = self._builder, self._operations.collectives, None
         casts = functions.autocast_settings()
-        with self._events.event(), torch.set_grad_enabled(with_grad):
-            opening = functions.enter(ledger, function, args, kwargs, casts)
+        with self._methods.event(), torch.set_grad_enabled(with_grad):
+            opening = functions.enter(builder, function, args, kwargs, casts)
         if opening is None:
             return run(), lambda: None
-        escapes, exchanges = self._escapes.count, len(collectives)
-        with functions.running(ledger, opening):
+        escapes, observed = self._escapes.count, len(collectives)
+        with functions.running(builder, opening):
             result = run()
-        seen, local = self._escapes.count == escapes, len(collectives) == exchanges
+        seen, local = self._escapes.count == escapes, len(collectives) == observed
 
         def leave() -> None:
-            if not ledger.failure:
-                with self._events.event():
-                    functions.leave(ledger, opening, result, seen=seen, local=local)
+            if not builder.failure:
+                with self._methods.event():
+                    functions.leave(builder, opening, result, seen=seen, local=local)
 
         return result, leave

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from phantomgrad._tape import operators, references, replay, synthetic
-from phantomgrad._tape.model import Backward, Entry, Exchange, Seeds, Tap, Tape, Value
+from phantomgrad._tape.model import Backward, Entry, HookEdit, ObservedBackward, Seeds, Tape, Value
 from phantomgrad._tape.numerics import dense, digest, epsilon, norm, tolerance, widen
 from phantomgrad._torch import dispatch
 
 Adjoints = Sequence[Tensor | None]
 
 
-class Flow:
+class GradientQueue:
     """Gradients on their way back. Iterating yields each entry once its results' are complete."""
 
     def __init__(self, tape: Tape, seeds: Seeds, floor: int = 0) -> None:
@@ -72,7 +72,7 @@ def pull_back(
     back: Callable[[Entry, Adjoints], Seeds] = try_step_back,
 ) -> dict[Value, Tensor]:
     """The true gradient at the leaves: through every break, and past no hook or custom backward."""
-    flow = Flow(tape, seeds, floor)
+    flow = GradientQueue(tape, seeds, floor)
     for entry, adjoints in flow:
         flow.send(back(entry, adjoints))
     return flow.waiting
@@ -126,12 +126,12 @@ class Visit:
     """It is inner, and the real backward does run it: the function is a checkpoint."""
     reference: Mapping[Value, Tensor] | None = None
     """At the end of a custom function, what plain autograd through its forward gives."""
-    exchange: Exchange | None = None
+    exchange: ObservedBackward | None = None
     breaks: Seeds = ()
     """Gradients of live inputs that autograd does not follow."""
 
 
-class Sweep:
+class ReversePass:
     """Autograd's own pass, redone on the values that forward used.
 
     It stops at breaks, and takes what hooks and custom backwards really returned. So each visit
@@ -139,12 +139,12 @@ class Sweep:
     """
 
     def __init__(self, tape: Tape, backward: Backward) -> None:
-        self._tape, self._exchanges = tape, backward.exchanges
+        self._tape, self._observed = tape, backward.observed
         self._real = backward.gradients
         self._regions, self._digests = backward.regions, backward.digests
-        self._taps: dict[Value, list[Tap]] = defaultdict(list)
-        for tap in backward.taps:
-            self._taps[tap.value].append(tap)
+        self._hook_edits: dict[Value, list[HookEdit]] = defaultdict(list)
+        for edit in backward.hook_edits:
+            self._hook_edits[edit.value].append(edit)
         self.gradients: dict[Value, Tensor] = {}
         """After the pass, the gradients of leaves and foreign values."""
         self.surprises: list[tuple[Value, Tensor]] = []
@@ -154,7 +154,7 @@ class Sweep:
         self.failures: list[tuple[Entry, Exception]] = []
 
     def __iter__(self) -> Iterator[Visit]:
-        flow = Flow(
+        flow = GradientQueue(
             self._tape, [(value, seed) for value, seed in self._tape.roots if value.tracked]
         )
         # A compiled graph's inputs get what it really gave them, and its twin what it was given.
@@ -163,7 +163,7 @@ class Sweep:
             flow.send(exchange.returned)
             handed.update(zip(region.exits, zip(exchange.received), strict=True))
         for entry, found in flow:
-            adjoints: Adjoints = [self._tapped(*p) for p in zip(entry.results, found, strict=True)]
+            adjoints: Adjoints = [self._hooked(*p) for p in zip(entry.results, found, strict=True)]
             if self._digests and self.diverged is None:
                 self._compare(paired(entry.results, adjoints))
             if entry in handed:
@@ -183,9 +183,9 @@ class Sweep:
             flow.send(visit.grads)
             self._share_memory(flow, visit.grads)
         values = list(flow.waiting)
-        self.gradients = dict(paired(values, [self._tapped(v, flow.waiting[v]) for v in values]))
+        self.gradients = dict(paired(values, [self._hooked(v, flow.waiting[v]) for v in values]))
 
-    def _share_memory(self, flow: Flow, grads: Seeds) -> None:
+    def _share_memory(self, flow: GradientQueue, grads: Seeds) -> None:
         """Where a leaf's gradient equals the real one, hold that one and not a second copy."""
         for value, _ in grads:
             real = self._real.get(id(value.leaf))
@@ -207,10 +207,10 @@ class Sweep:
             self.failures.append((entry, error))
             return ()
 
-    def _tapped(self, value: Value, adjoint: Tensor | None) -> Tensor | None:
-        for tap in self._taps.get(value, ()):
+    def _hooked(self, value: Value, adjoint: Tensor | None) -> Tensor | None:
+        for edit in self._hook_edits.get(value, ()):
             if adjoint is not None:
-                adjoint = (dense(adjoint) - dense(tap.before)).nan_to_num(0.0) + dense(tap.after)
+                adjoint = (dense(adjoint) - dense(edit.before)).nan_to_num(0.0) + dense(edit.after)
         return adjoint
 
     def _received(self, entry: Entry, expected: Adjoints, adjoints: Adjoints) -> Adjoints:
@@ -224,14 +224,14 @@ class Sweep:
 
     def _custom(self, entry: Entry, expected: Adjoints) -> Generator[Visit, None, Visit]:
         assert entry.custom is not None
-        exchange = self._exchanges.get(entry.index)
+        exchange = self._observed.get(entry.index)
         if exchange is None:  # backward was asked only for gradients that do not pass here
             return Visit(entry, expected, ())
         adjoints = self._received(entry, expected, exchange.received)
         if entry.custom.start is None:
             return Visit(entry, adjoints, exchange.returned, exchange=exchange)
         failures = len(self.failures)
-        inside = Flow(self._tape, paired(entry.call.inputs, adjoints), entry.custom.start)
+        inside = GradientQueue(self._tape, paired(entry.call.inputs, adjoints), entry.custom.start)
         for inner, seeds in inside:
             # A checkpoint runs its function again under autograd, where a detach does count.
             if entry.custom.is_checkpoint and inner.call.name in operators.DETACHING:

@@ -26,7 +26,7 @@ class Watch:
         return not same(self.alias, self.value.data)
 
 
-class Watches:
+class OutsideWrites:
     """Copies of memory that may change unseen."""
 
     def __init__(self, memory: Memory) -> None:

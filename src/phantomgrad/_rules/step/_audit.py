@@ -13,10 +13,10 @@ from phantomgrad._frames import Trace, locate, user_sites
 from phantomgrad._report.model import Affected, Finding, Location, Unchecked
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step._affected import describe
-from phantomgrad._tape import sweep
+from phantomgrad._tape import reverse
 from phantomgrad._tape.model import Backward, Entry, Seeds, Tape, Value
 from phantomgrad._tape.numerics import dot, epsilon, finite, joint_norm, norm, rms, single
-from phantomgrad._tape.sweep import Visit
+from phantomgrad._tape.reverse import Visit
 
 Effect = dict[str, Tensor]
 """A gradient, or a part of one, by parameter name."""
@@ -26,7 +26,7 @@ _FITTED = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Audit:
     """One forward and backward pass, and the parameters to judge it on."""
 
     tape: Tape
@@ -71,7 +71,7 @@ class Step:
         return max(abs(self.loss), math.hypot(*slopes), 1e-300)
 
     @property
-    def yardstick(self) -> float:
+    def loss_size(self) -> float:
         """What counts as large beside the loss: `scale`, unless the loss has been fitted."""
         return max(self.scale, _FITTED * self.weight)
 
@@ -89,7 +89,7 @@ class Step:
 
     def effect(self, seeds: Seeds) -> Effect:
         """The part of each parameter's true gradient that comes through these seeds."""
-        reached = self.by_name(sweep.pull_back(self.tape, seeds))
+        reached = self.by_name(reverse.pull_back(self.tape, seeds))
         return {name: part for name, grad in reached.items() if (part := finite(grad)).any()}
 
     def net_effect(self, net: Seeds, gross: Seeds) -> Effect:

@@ -21,7 +21,7 @@ _STEPS = (2.0**-16, 2.0**-24, 2.0**-13, 2.0**-10, 2.0**-7, 2.0**-4)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SlopeCheck:
     """How a claimed slope along one direction compares with the measured one."""
 
     agrees: bool | None
@@ -73,7 +73,7 @@ class Probe:
                 total[value] = total.get(value, 0) + dense(grad)
         return total
 
-    def judge(self, claim: Point, direction: Point, allowed: float) -> Verdict:
+    def judge(self, claim: Point, direction: Point, allowed: float) -> SlopeCheck:
         """Compare slopes along `direction`, which is of the size of the inputs themselves."""
         claimed = sum(
             dot(finite(claim[v]), change) for v, change in direction.items() if v in claim
@@ -89,7 +89,7 @@ class Probe:
             # A step too small to show in the result says nothing, once a larger one has shown.
             sharp = not readings if slope == claimed == 0 else sharp
             if sharp and abs(slope - claimed) <= allowed + blur:
-                return Verdict(True, claimed, slope)
+                return SlopeCheck(True, claimed, slope)
             if math.isfinite(slope):
                 readings.append(_Reading(slope, bend, blur))
         for reading in readings:
@@ -97,8 +97,8 @@ class Probe:
             echoes = [r for r in readings if abs(r.slope - reading.slope) <= 0.1 * error]
             if error > allowed + reading.blur and (len(echoes) > 1 or reading.slope == 0):
                 kinked = min(echo.bend for echo in echoes) > 0.05 * error
-                return Verdict(False, claimed, reading.slope, kinked)
-        return Verdict(None, claimed, readings[0].slope if readings else math.nan)
+                return SlopeCheck(False, claimed, reading.slope, kinked)
+        return SlopeCheck(None, claimed, readings[0].slope if readings else math.nan)
 
     def measure(self, value: Value) -> Tensor:
         """The gradient of one small real input, element by element."""
