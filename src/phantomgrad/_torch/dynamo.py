@@ -30,7 +30,7 @@ _GUARDS_SEE_MODES = not hasattr(guards, "set_is_in_mode_without_ignore_compile_i
 """In torch 2.9 every tensor guard fails under a dispatch mode, so that each call recompiles."""
 _CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 _GRAPH = "_phantomgrad_graph"
-"""The attribute of a compiled function that holds its `CompiledGraph`, so that the two end together."""
+"""The attribute of a compiled function that holds its graph, so that the two end together."""
 
 
 @dataclass(frozen=True, eq=False)
