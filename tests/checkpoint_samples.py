@@ -1,12 +1,15 @@
 """Checkpoints for the tests of `phantomgrad diff`, and a way to run it."""
 
 import json
+from pathlib import Path
 
 import torch
 from report_samples import command
 from safetensors.torch import save_file
 
 SCALE = 0.02
+EXPECTED = [("few-levels", "body.fc.weight", [[5, 37], [50, 82]])]
+"""What the `tuned` fixture has planted in it."""
 
 
 def weights(*shape):
@@ -29,6 +32,25 @@ def save(name, tensors):
     tensors = tensors if isinstance(tensors, dict) else {"fc.weight": tensors}
     save_file({key: value.contiguous() for key, value in tensors.items()}, f"{name}.safetensors")
     return f"{name}.safetensors"
+
+
+def pickled(content, name="tuned.pt", **options):
+    torch.save(content, name, **options)
+    return name
+
+
+def sharded(tensors, folder="model"):
+    Path(folder).mkdir(parents=True)
+    files = {
+        name: Path(save(f"{folder}/model-0000{n}-of-00002", {name: tensor})).name
+        for n, (name, tensor) in enumerate(tensors.items(), 1)
+    }
+    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def changed(tensors, name=str, value=lambda tensor: tensor):
+    return {name(key): value(tensor) for key, tensor in tensors.items()}
 
 
 def diff(*arguments):

@@ -1,50 +1,88 @@
-import json
+import argparse
+import collections
+import datetime
 import os
+import pickle
+import zipfile
 from pathlib import Path
 
 import huggingface_hub.constants
+import numpy as np
 import pytest
 import torch
-from checkpoint_samples import diff, fine_tuned, found, gaps, refusal, save, two_levels, weights
+from checkpoint_samples import (
+    EXPECTED,
+    changed,
+    diff,
+    found,
+    gaps,
+    pickled,
+    refusal,
+    save,
+    sharded,
+    two_levels,
+    weights,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from report_samples import command
+from torch import nn
 
+from phantomgrad._diff.boxes import Box
 from phantomgrad._diff.checkpoint import open_checkpoint
 from phantomgrad._diff.tensors import FileBytes
 
-EXPECTED = [("few-levels", "body.fc.weight", [[5, 37], [50, 82]])]
+OLD_FORMAT = {"_use_new_zipfile_serialization": False}
+PLAIN_OBJECTS = {
+    "args": argparse.Namespace(lr=0.1, out=Path("runs"), dtype=torch.bfloat16),
+    "best": np.float64(0.5),
+    "version": torch.__version__,
+    "saved": datetime.datetime(2024, 1, 1),
+    "seen": collections.defaultdict(list, a={1, 2}),
+    "rng": [torch.get_rng_state(), np.random.RandomState(0).get_state()],
+}
 
 
-@pytest.fixture
-def base():
-    return {"body.embed.weight": weights(100, 64), "body.fc.weight": weights(96, 128)}
+def as_module(tensors):
+    body = nn.ModuleDict({"embed": nn.Embedding(100, 64), "fc": nn.Linear(128, 96, bias=False)})
+    module = nn.ModuleDict({"body": body})
+    module.load_state_dict(tensors)
+    return module
 
 
-@pytest.fixture
-def tuned(base):
-    tensors = {name: fine_tuned(tensor) for name, tensor in base.items()}
-    tensors["body.fc.weight"][5:37, 50:82] = two_levels(32, 32)
-    return tensors
+def without_crcs(tensors):
+    torch.serialization.set_crc32_options(False)
+    try:
+        return pickled(tensors)
+    finally:
+        torch.serialization.set_crc32_options(True)
 
 
-def pickled(content, name="tuned.pt", **options):
-    torch.save(content, name, **options)
-    return name
+def rezipped(file, edit=lambda _name, data: data):
+    with zipfile.ZipFile(file) as old, zipfile.ZipFile("new.pt", "w", zipfile.ZIP_DEFLATED) as new:
+        for name in old.namelist():
+            new.writestr(name, edit(name, old.read(name)))
+    return "new.pt"
 
 
-def sharded(tensors, folder="model"):
-    Path(folder).mkdir(parents=True)
-    files = {
-        name: Path(save(f"{folder}/model-0000{n}-of-00002", {name: tensor})).name
-        for n, (name, tensor) in enumerate(tensors.items(), 1)
-    }
-    Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
+def to_big_endian(name, data):
+    if "/data/" in name:
+        return np.frombuffer(data, "<f4").astype(">f4").tobytes()
+    return b"big" if name.endswith("byteorder") else data
 
 
-def changed(tensors, name=str, value=lambda tensor: tensor):
-    return {name(key): value(tensor) for key, tensor in tensors.items()}
+def fortran(tensor):
+    return np.asfortranarray(tensor.numpy())
+
+
+def npz(write, arrays):
+    write("tuned.npz", **arrays)
+    return "tuned.npz"
+
+
+def half_precision_folder(tensors):
+    index = Path(sharded(tensors), "model.safetensors.index.json")
+    return index.rename(index.with_name("model.safetensors.index.fp16.json")).parent
 
 
 FORMS = {
@@ -53,6 +91,21 @@ FORMS = {
     "training state": lambda t: pickled({"epoch": 3, "state_dict": t, "moments": [weights(9)]}),
     "transposed in memory": lambda t: pickled(changed(t, value=lambda x: x.T.contiguous().T)),
     "view": lambda t: pickled(changed(t, value=lambda x: torch.cat([x * 0, x])[len(x) :])),
+    "protocol 4": lambda t: pickled(t, pickle_protocol=4),
+    "protocol 5": lambda t: pickled(t, pickle_protocol=5),
+    "old format, protocol 4": lambda t: pickled(t, pickle_protocol=4, **OLD_FORMAT),
+    "parameters": lambda t: pickled(changed(t, value=torch.nn.Parameter)),
+    "whole module": lambda t: pickled(as_module(t)),
+    "beside plain objects": lambda t: pickled({"model": t, **PLAIN_OBJECTS}),
+    "old format, beside them": lambda t: pickled({"model": t, **PLAIN_OBJECTS}, **OLD_FORMAT),
+    "no CRCs": without_crcs,
+    "zipped again": lambda t: rezipped(pickled(t)),
+    "big-endian": lambda t: rezipped(pickled(t), to_big_endian),
+    "pickled arrays": lambda t: pickled(changed(t, value=torch.Tensor.numpy)),
+    "pickled arrays, protocol 5": lambda t: pickled(changed(t, value=fortran), pickle_protocol=5),
+    "npz": lambda t: npz(np.savez, changed(t, value=torch.Tensor.numpy)),
+    "compressed npz": lambda t: npz(np.savez_compressed, changed(t, value=fortran)),
+    "half-precision index": half_precision_folder,
     "folder": sharded,
     "index": lambda t: sharded(t) + "/model.safetensors.index.json",
     "DDP and compile": lambda t: changed(t, lambda name: f"module._orig_mod.{name}"),
@@ -69,7 +122,10 @@ def test_every_form_of_a_checkpoint_gives_the_same_report(base, tuned, form):
     assert (found(report), report["unchecked"]) == (EXPECTED, [])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "int64"])
+FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", *FLOAT8, "int64"])
 def test_values_are_streamed_exactly(dtype):
     tensors = {name: (torch.randn(7, 9) * 5).to(getattr(torch, dtype)) for name in "ab"}
     for file in (save("a", tensors), pickled(tensors)):
@@ -77,6 +133,22 @@ def test_values_are_streamed_exactly(dtype):
         (matrix,) = tensor.planes()
         assert isinstance(tensor.source, FileBytes)
         assert matrix.read(matrix.bounds).tolist() == tensors["b"].float().tolist()
+
+
+def test_tensors_of_mixed_dtypes_are_each_found_in_a_safetensors_file():
+    tensors = {"c": torch.ones(3, dtype=torch.complex64), "none": torch.ones(0), "a": weights(2, 3)}
+    tensors |= {"b": torch.ones(5, dtype=torch.bool), "z": weights(3, 3).half()}
+    opened = open_checkpoint(save("a", tensors)).tensors
+    for name in "az":
+        (matrix,) = opened[name].planes()
+        assert matrix.read(matrix.bounds).tolist() == tensors[name].float().tolist()
+
+
+def test_channels_last_convolution_is_read_in_its_logical_order():
+    weight = weights(6, 5, 3, 3)
+    file = pickled({"w": weight.contiguous(memory_format=torch.channels_last)})
+    (matrix,) = open_checkpoint(file).tensors["w"].planes()
+    assert matrix.read(Box(1, 4, 7, 30)).tolist() == weight.flatten(1)[1:4, 7:30].tolist()
 
 
 def test_hub_name_is_read_from_the_hubs_cache(base, tuned, monkeypatch):
@@ -163,6 +235,33 @@ def test_pickle_that_holds_code_is_refused_and_not_run(base, is_zip):
     assert "holds code" in message
     assert "mkdir" in message
     assert not Path("ran").exists()
+
+
+class CallsItsOwnCode:
+    def __reduce__(self):
+        return Path.mkdir, (Path("ran"),)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_unknown_call_is_unchecked_and_not_run(base, tuned, protocol):
+    report = diff(base, pickled(tuned | {"extra": CallsItsOwnCode()}, pickle_protocol=protocol))
+    assert found(report) == EXPECTED
+    assert "refers to code, which phantomgrad neither ran nor examined" in gaps(report)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_files_that_only_look_like_checkpoints_are_named_for_what_they_are(base):
+    file = save("base", base)
+    Path("plain.pkl").write_bytes(pickle.dumps({"lr": 0.1}))
+    assert "a pickle that torch.save did not write" in refusal(file, "plain.pkl")
+    with zipfile.ZipFile("model.zip", "w") as archive:
+        archive.write(file)
+    assert "a ZIP archive that torch.save did not write" in refusal(file, "model.zip")
+    Path("model.gguf").write_bytes(b"GGUF\3\0\0\0")
+    assert "a GGUF file" in refusal(file, "model.gguf")
+    torch.jit.trace(nn.Linear(2, 2), torch.ones(2)).save("traced.pt")
+    assert "TorchScript" in refusal(file, "traced.pt")
 
 
 def test_missing_shard_or_index_is_named(base, tuned):

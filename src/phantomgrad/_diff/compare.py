@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from phantomgrad._diff import blocks, dormant, pairing
+from phantomgrad._diff import blocks, dormant, lora, pairing
 from phantomgrad._diff.blocks import Block, Skipped
 from phantomgrad._diff.checkpoint import Checkpoint
 from phantomgrad._diff.survey import Panel, survey
@@ -29,45 +29,60 @@ _NO_DATA = "Rows that the data never looks up were not examined: give --text or 
 
 def compare(base: Checkpoint, later: Sequence[Checkpoint], usage: dormant.Usage | None) -> Report:
     """What training did between `base` and each of the `later` checkpoints."""
+    later = [lora.merged(base, tuned) for tuned in later]
     pairings = [pairing.pair_up(base, tuned) for tuned in later]
     for tuned, matching in zip(later, pairings, strict=True):
         if not any(pair.base for pair in matching.pairs):
-            raise InputError(
-                f"{base.label} and {tuned.label} have no floating-point tensor of the same name "
-                f"and shape (one has {next(iter(base.tensors))!r}, the other "
-                f"{next(iter(tuned.tensors))!r}). Give two checkpoints of one model."
-            )
-    tables = [dormant.table_of(matching.pairs, usage) if usage else None for matching in pairings]
+            raise _unrelated(base, tuned)
+    tables = [dormant.tables_of(matching.pairs, usage) if usage else [] for matching in pairings]
 
     found: list[tuple[Block, Checkpoint]] = []
     skipped: dict[str, dict[str, None]] = {}
-    for tuned, matching, table in zip(later, pairings, tables, strict=True):
-        for pair, result in _examine(matching.pairs, table, usage):
+    for tuned, matching, embeddings in zip(later, pairings, tables, strict=True):
+        for pair, result in _examine(matching.pairs, embeddings, usage):
             if isinstance(result, Block):
                 found.append((result, tuned))
             else:
                 skipped.setdefault(result.reason, {})[pair.names[0]] = None
 
-    gaps = [gap for matching in pairings for gap in matching.gaps]
+    gaps = [gap for source in (base, *later) for gap in source.gaps]
+    gaps += [gap for matching in pairings for gap in matching.gaps]
     gaps += [pairing.describe(reason, list(names)) for reason, names in skipped.items()]
     return Report(
         kind="diff",
         subject=" -> ".join(checkpoint.label for checkpoint in (base, *later)),
         findings=tuple(_findings(found, (base, *later))),
         unchecked=tuple(Unchecked(reason=gap) for gap in dict.fromkeys(gaps)),
-        scope=(_coverage(pairings[-1], tables[-1], usage), _BLIND_SPOTS),
+        scope=(
+            _coverage(pairings[-1], tables[-1], usage),
+            *(usage.scope if usage else ()),
+            *dict.fromkeys(sentence for source in (base, *later) for sentence in source.scope),
+            _BLIND_SPOTS,
+        ),
+    )
+
+
+def _unrelated(base: Checkpoint, tuned: Checkpoint) -> InputError:
+    one, other = (
+        f"{name!r} ({tensor.dtype}, {list(tensor.shape)})"
+        for name, tensor in (next(iter(source.tensors.items())) for source in (base, tuned))
+    )
+    advice = ". ".join((*base.gaps, *tuned.gaps)) or "Give two checkpoints of one model"
+    return InputError(
+        f"{base.label} and {tuned.label} have no floating-point tensor of the same name and "
+        f"shape: one has {one}, the other {other}. {advice}."
     )
 
 
 def _examine(
-    pairs: Sequence[Pair], table: Pair | None, usage: dormant.Usage | None
+    pairs: Sequence[Pair], tables: Sequence[Pair], usage: dormant.Usage | None
 ) -> Iterator[tuple[Pair, Block | Skipped]]:
     jobs = [(pair, summarise) for pair in pairs for summarise in survey(pair)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         for results in pool.map(lambda job: list(_examine_panel(*job)), jobs):
             yield from results
-    if table and usage:
-        yield from ((table, result) for result in dormant.find(table, usage))
+    if usage:
+        yield from ((table, result) for table in tables for result in dormant.find(table, usage))
 
 
 def _examine_panel(
@@ -130,11 +145,12 @@ def _matrix_in(checkpoint: Checkpoint, tuned: Checkpoint, pair: Pair) -> Matrix 
     return next((m for m in tensor.planes() if m.first_row == pair.tuned.first_row), None)
 
 
-def _coverage(matching: pairing.Pairing, table: Pair | None, usage: dormant.Usage | None) -> str:
+def _coverage(matching: pairing.Pairing, tables: list[Pair], usage: dormant.Usage | None) -> str:
     compared = [pair for pair in matching.pairs if pair.base]
     tensors = wording.count(len({pair.names for pair in compared}), "tensor")
     text = f"Compared {sum(pair.shared.size for pair in compared):,} weights in {tensors}. "
-    if table is None or usage is None:
+    if usage is None:
         return text + _NO_DATA
+    table = tables[0]
     rows = table.tuned.bounds.height
     return text + f"The data looks up {len(usage.ids):,} of the {rows:,} rows of {table.names[0]}."

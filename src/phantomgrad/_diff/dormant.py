@@ -37,6 +37,8 @@ class Usage:
 
     ids: frozenset[int]
     table: str | None = None
+    scope: tuple[str, ...] = ()
+    """Sentences on how the data was read."""
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,11 @@ class _Judge:
         return sizes, is_odd
 
 
-def table_of(pairs: Sequence[Pair], usage: Usage) -> Pair:
-    """The token embedding: the table that the user named, or else the one whose name says so."""
+def tables_of(pairs: Sequence[Pair], usage: Usage) -> list[Pair]:
+    """The token embedding, and then its copies in other state dicts, such as an EMA's.
+
+    It is the table that the user named, or else the one whose name says so.
+    """
     tables = [pair for pair in pairs if pair.base and len(pair.tuned.tensor.shape) == 2]
     tables.sort(key=lambda pair: -pair.tuned.bounds.height)
     if usage.table:
@@ -135,7 +140,12 @@ def table_of(pairs: Sequence[Pair], usage: Usage) -> Pair:
             f"The data has token id {max(usage.ids):,}, but {table.names[0]} has only "
             f"{table.tuned.bounds.height:,} rows. Check the tokenizer, or give --embedding."
         )
-    return table
+    copies = [
+        pair
+        for pair in tables
+        if pair.names[0].endswith(f".{table.names[0]}") and pair.tuned.bounds == table.tuned.bounds
+    ]
+    return [table, *copies]
 
 
 def find(pair: Pair, usage: Usage) -> Iterator[Block | Skipped]:

@@ -1,13 +1,13 @@
 """Match the tensors of two checkpoints, whatever wrappers did to their names."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from phantomgrad._diff.checkpoint import Checkpoint
-from phantomgrad._diff.tensors import ITEM_SIZES, Pair, Tensor
+from phantomgrad._diff.tensors import ITEM_SIZES, Pair, Tensor, put
 from phantomgrad._report import wording
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -26,7 +26,11 @@ class Pairing:
 
 def pair_up(base: Checkpoint, tuned: Checkpoint) -> Pairing:
     """Each weight of `tuned` with its counterpart. A tied weight makes one pair."""
-    old, new = counterparts(base, tuned), unwrapped(tuned.tensors)
+    old = counterparts(base, tuned)
+    new: dict[str, Tensor] = {}
+    for prefix, tensors in tuned.state_dicts.items():
+        for name, tensor in unwrapped(tensors).items():
+            put(new, prefix + name, tensor)
     names: dict[tuple[Tensor | None, Tensor], list[str]] = {}
     for name, tensor in new.items():
         if name in old:
@@ -84,7 +88,7 @@ def _gap(before: Tensor | None, after: Tensor, label: str) -> str | None:
     if not (before.is_weight and after.is_weight):
         # A lone integer is a counter, such as a batch norm's.
         is_counter = after.size == 1 and after.dtype in ITEM_SIZES
-        return None if is_counter or _is_equal(before, after) else "not dense floating point"
+        return None if is_counter or is_equal(before, after) else "not dense floating point"
     if before.shape == after.shape:
         return None
     if is_comparable(before, after):
@@ -95,10 +99,27 @@ def _gap(before: Tensor | None, after: Tensor, label: str) -> str | None:
 def counterparts(other: Checkpoint, tuned: Checkpoint) -> dict[str, Tensor]:
     """The tensors of `other`, named as `tuned` names them.
 
+    A copy of the model that only `tuned` has, such as an EMA, started as the model of `other`.
+    """
+    found: dict[str, Tensor] = {}
+    for prefix in other.state_dicts | tuned.state_dicts:
+        new = unwrapped(tuned.state_dicts.get(prefix, {}))
+        old = unwrapped(other.state_dicts.get(prefix, other.state_dicts[""]))
+        old = {renamed: old[name] for name, renamed in renaming(old, new).items()}
+        if prefix not in other.state_dicts:
+            old = {n: old[n] for n in new if n in old and old[n].shape == new[n].shape}
+            old = old if 2 * len(old) > len(new) else {}
+        for name, tensor in old.items():
+            put(found, prefix + name, tensor)
+    return found
+
+
+def renaming(old: Collection[str], new: Collection[str]) -> dict[str, str]:
+    """For each name in `old`, its name in `new`, or the same name if it has none there.
+
     A model with a head keeps its body under a prefix, such as `transformer.`, that the bare
     model lacks. The prefix is the one that makes the most names agree.
     """
-    old, new = unwrapped(other.tensors), unwrapped(tuned.tensors)
     loose_old, loose_new = ([n for n in a if n not in b] for a, b in ((old, new), (new, old)))
     prefixes: dict[str, list[str]] = {}
     for prefix, rest in _splits(loose_new):
@@ -109,14 +130,13 @@ def counterparts(other: Checkpoint, tuned: Checkpoint) -> dict[str, Tensor]:
         for theirs in prefixes.get(rest, ())
         if "." in rest or not (prefix and theirs)
     )
-    if not votes:
-        return old
-    (prefix, theirs), agreed = votes.most_common(1)[0]
-    if agreed <= len(old) - len(loose_old):
-        return old
+    names = {name: name for name in old}
+    if max(votes.values(), default=0) <= len(old) - len(loose_old):
+        return names
+    (prefix, theirs), _ = votes.most_common(1)[0]
     renamed = {n: theirs + n.removeprefix(prefix) for n in loose_old if n.startswith(prefix)}
     wanted = set(loose_new)
-    return {renamed[n] if renamed.get(n) in wanted else n: tensor for n, tensor in old.items()}
+    return names | {name: other for name, other in renamed.items() if other in wanted}
 
 
 def _splits(names: Iterable[str]) -> Iterable[tuple[str, str]]:
@@ -148,14 +168,15 @@ def _is_copy(one: Tensor, other: Tensor) -> bool:
     """Whether two tensors of a checkpoint are tied, or were when it was saved."""
     if one == other:
         return True
-    if not (one.is_weight and one.size and len(one.shape) > 1 and _is_equal(one, other)):
+    if not (one.is_weight and one.size and len(one.shape) > 1 and is_equal(one, other)):
         return False
     # Two tensors of zeros are equal by chance.
     plane = one.planes()[0]
     return bool(np.ptp(plane.read(plane.bounds.clipped(_STRIP))))
 
 
-def _is_equal(one: Tensor, other: Tensor) -> bool:
+def is_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors can be read, and have the same values."""
     if one.shape != other.shape or not {one.dtype, other.dtype} <= ITEM_SIZES.keys():
         return False
     return all(

@@ -1,10 +1,12 @@
 """Tensors that stay on disk, and are read one rectangle at a time."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +18,15 @@ ITEM_SIZES = {
     **dict.fromkeys(("float64", "int64", "uint64"), 8),
     **dict.fromkeys(("float32", "int32", "uint32"), 4),
     **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
+    **dict.fromkeys(("int8", "uint8", "bool"), 1),
+    **{f"float8_{kind}": 1 for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
 }
 """The dtypes that can be read, by torch's names."""
 
 _LARGEST = 1e15
 """Values are clipped to this, so that their squares stay finite in float32."""
 _NARROWEST_PLANE = 32
+_MOST_NAMES = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,36 @@ class FileBytes:
                         raise InputError(f"{self.path} was cut short while it was being read.")
                 decode()
                 yield values[: len(rows)]
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Elements that are not stored in order, or not in our byte order. They are mapped."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_big_endian: bool
+
+    def __call__(self, box: Box, stride: int, height: int) -> Iterator[Array]:
+        size = ITEM_SIZES[self.dtype]
+        raw = np.empty((min(height, box.height), box.width * size), np.uint8)
+        values, decode = _decoder(raw, self.dtype)
+        with _files.reading(self.path):
+            file = np.memmap(self.path, mode="r")
+        word = f"{'>' if self.is_big_endian else '<'}u{size}"
+        stored = np.ndarray(self.shape, word, file, self.offset, [s * size for s in self.strides])
+        for strip in box.pieces(height, box.width):
+            if stored.ndim > 2:
+                rows = np.arange(strip.top, strip.bottom)[:, None]
+                part = stored.flat[rows * stride + np.arange(strip.left, strip.right)]
+            else:
+                part = stored.reshape(-1, stride)[strip.index]
+            raw.view(f"u{size}")[: strip.height] = part
+            decode()
+            yield values[: strip.height]
 
 
 def _decoder(raw: Array, dtype: str) -> tuple[Array, Callable[[], object]]:
@@ -103,6 +137,64 @@ class Tensor:
             count, rows = 1, math.prod(shape[:split])
         bounds = Box(0, rows, 0, math.prod(shape[split:]))
         return [Matrix(self, split, plane * rows, bounds) for plane in range(count)]
+
+
+def stored_at(
+    path: Path,
+    offset: int,
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    is_big_endian: bool,
+) -> Tensor:
+    """The tensor whose first element is at `offset` in a file. Strides count elements."""
+    steps = zip(shape, strides, contiguous_strides(shape), strict=True)
+    if not is_big_endian and all(size < 2 or step == usual for size, step, usual in steps):
+        return Tensor(shape, dtype, FileBytes(path, offset, dtype))
+    return Tensor(shape, dtype, Strided(path, offset, dtype, shape, strides, is_big_endian))
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of elements that are stored in order."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def unreadable() -> Tensor:
+    """A sparse, quantised or empty tensor. It equals no other, so it is reported as unchecked."""
+    return Tensor((), "unreadable", lambda *_: iter(()))
+
+
+Tree = dict[str, "Tree | Tensor"]
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a file holds: tensors in nested dictionaries, and sentences on what was not read."""
+
+    tree: Tree
+    gaps: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    """Other files that it refers to."""
+
+
+def put(tree: dict[str, Any], name: str, value: object) -> None:
+    """Add an entry. If its name is taken, it gets a number, so that nothing is overwritten."""
+    numbered = (f"{name} #{number}" for number in itertools.count(2))
+    tree[next(new for new in numbered if new not in tree) if name in tree else name] = value
+
+
+def flatten(tree: Tree) -> Iterator[tuple[tuple[str, ...], Tensor]]:
+    """Each tensor with the keys that lead to it, in order."""
+    waiting: list[tuple[tuple[str, ...], Tree | Tensor]] = [((), tree)]
+    for _ in range(_MOST_NAMES):
+        if not waiting:
+            return
+        keys, node = waiting.pop()
+        if isinstance(node, Tensor):
+            yield keys, node
+        else:
+            waiting += [((*keys, key), child) for key, child in reversed(node.items())]
+    raise InputError(f"A checkpoint has more than {_MOST_NAMES:,} entries, which is the limit.")
 
 
 @dataclass(frozen=True)

@@ -1,51 +1,55 @@
 """Which rows of the embedding the training data looks up."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from phantomgrad import _files
+from phantomgrad._diff import hub, id_files, records
 from phantomgrad._errors import InputError
 
-_SIZE_LIMIT = 1 << 30
 _ROLES = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _BATCH = 1024
-_CHUNK = 1 << 20
 
 
-def looked_up(texts: Sequence[Path], id_files: Sequence[Path], tokenizer: str | None) -> set[int]:
+def looked_up(
+    texts: Sequence[records.Texts], id_paths: Sequence[Path], tokenizer: str | None
+) -> set[int]:
     """Every id in the files of ids and in the tokenised texts, and the special tokens."""
-    ids = set().union(*map(_read_ids, id_files))
+    ids = set().union(*map(id_files.read, id_paths))
     if tokenizer is None:
         return ids
-    contents = {path: _files.read_text(path, limit=_SIZE_LIMIT) for path in texts}
     encoder = _load(tokenizer)
-    for path, text in contents.items():
-        if not text.strip():
-            raise InputError(f"{path} is empty. Give the text that the model was trained on.")
-        pieces = _pieces(text, has_returns=_has_returns(path))
+    for text in texts:
+        strings = (string for value in text.values for string in _strings(value, encoder))
+        pieces = (p for string in strings for p in _pieces(string, has_returns=text.has_returns))
         while batch := list(itertools.islice(pieces, _BATCH)):
             ids.update(*encoder(batch, verbose=False)["input_ids"])
     return ids | _added_by_training(encoder)
 
 
 def _load(name: str) -> Any:
+    """The tokenizer in a folder, beside a file, or on the hub."""
     try:
         from transformers import AutoTokenizer, PretrainedConfig
     except ImportError:
         raise InputError(
             "A tokenizer needs transformers: run `pip install transformers`, or give --token-ids."
         ) from None
-    source = Path(name).parent if Path(name).is_file() else name
+    source, revision = Path(name).parent if Path(name).is_file() else name, None
+    if model := hub.model(name):
+        model.fetch("tokenizer_config.json")  # This says why, if the hub refuses.
+        source, revision = model.repo, model.revision
     causes = []
     # Some model types overrule the tokenizer's own class. An empty configuration lets it stand.
     for options in ({}, {"config": PretrainedConfig()}):
         try:
-            encoder = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+            encoder = AutoTokenizer.from_pretrained(
+                source, revision=revision, trust_remote_code=False, **options
+            )
         except Exception as error:  # transformers raises many kinds.
             causes.append(str(error).strip().partition("\n")[0].rstrip(".: "))
             continue
@@ -58,6 +62,29 @@ def _load(name: str) -> Any:
         f"Cannot load a tokenizer from {name}: {cause}. Give --tokenizer a model folder or "
         "a hub name."
     )
+
+
+def is_saved_with(name: str) -> bool:
+    """Whether a tokenizer was saved with a checkpoint. One is often not, with an adapter."""
+    if model := hub.model(name):
+        return model.fetch("tokenizer_config.json") is not None
+    folder = Path(name) if Path(name).is_dir() else Path(name).parent
+    return (folder / "tokenizer_config.json").exists()
+
+
+def _strings(value: object, encoder: Any) -> Iterator[str]:
+    """The texts in a value. A chat gives each message, and the whole in the chat template."""
+    yield from records.strings(value)
+    if encoder.chat_template and isinstance(value, list) and value and isinstance(value[0], dict):
+        # A template raises what it likes on a chat that it refuses, and training skipped that.
+        with contextlib.suppress(Exception):
+            chat = [
+                {"role": _SHAREGPT_ROLES.get(m["from"], m["from"]), "content": m["value"]}
+                if "from" in m
+                else m
+                for m in value
+            ]
+            yield encoder.apply_chat_template(chat, tokenize=False)
 
 
 def _added_by_training(encoder: Any) -> set[int]:
@@ -76,51 +103,3 @@ def _pieces(text: str, *, has_returns: bool) -> Iterator[str]:
             yield match[0].replace("\n", "\r\n")
     for match in re.finditer(r".+\n?", text):
         yield from {match[0], match[0].strip()}
-
-
-def _has_returns(path: Path) -> bool:
-    with _files.reading(path), path.open("rb") as file:
-        return b"\r" in file.read(_CHUNK)
-
-
-def _read_ids(path: Path) -> set[int]:
-    ids = _array_ids(path) if path.suffix.lower() == ".npy" else _text_ids(path)
-    # Labels mark what to ignore with -100, which is no row.
-    ids = {number for number in ids if number >= 0}
-    if not ids:
-        raise InputError(f"{path} holds no token ids.")
-    return ids
-
-
-def _array_ids(path: Path) -> set[int]:
-    try:
-        with _files.reading(path):
-            array = np.lib.format.open_memmap(path, mode="r").ravel(order="K")
-    except InputError:
-        raise
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is not a NumPy array of token ids: {error}.") from None
-    if array.dtype.kind not in "iu":
-        raise InputError(f"{path} holds {array.dtype} values, but token ids are integers.")
-    chunks = (array[start : start + _CHUNK] for start in range(0, array.size, _CHUNK))
-    return set().union(*(np.unique(chunk).tolist() for chunk in chunks))
-
-
-def _text_ids(path: Path) -> set[int]:
-    """Integers between spaces, commas or brackets; of JSON objects, only their `input_ids`."""
-    text = _files.read_text(path, limit=_SIZE_LIMIT)
-    if "{" in text:
-        lists = re.findall(r'"input_ids"\s*:\s*(\[[^"}]*)', text)
-        if not lists:
-            raise InputError(f'{path} holds JSON objects, but none has a list "input_ids".')
-        text = " ".join(lists)
-    ids = set()
-    for word in dict.fromkeys(match[0] for match in re.finditer(r"[^\s,;\[\]\"]+", text)):
-        if not re.fullmatch(r"-?[0-9]{1,18}", word):
-            line = text.count("\n", 0, text.index(word)) + 1
-            raise InputError(
-                f"{path}, line {line}: {word[:40]!r} is not a token id. Give integers between "
-                "spaces or commas, or use --text for text."
-            )
-        ids.add(int(word))
-    return ids
