@@ -1,11 +1,11 @@
 """Read the text files that users write, and write ours without ever leaving half of one."""
 
-import codecs
 import contextlib
 import errno
+import json
 import os
-import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,15 +14,6 @@ from phantomgrad._errors import InputError
 StrPath = str | os.PathLike[str]
 
 STANDARD_OUTPUT = Path("-")
-
-# UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_PROBE_BYTES = 1 << 16
 
 
 def read_text(path: StrPath, *, limit: int) -> str:
@@ -35,7 +26,9 @@ def read_text(path: StrPath, *, limit: int) -> str:
         data = file.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{path} is too large: the limit for such a file is {limit:,} bytes.")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    encoding = json.detect_encoding(data)
+    if encoding not in ("utf-16", "utf-32"):  # With no mark, they would be a guess.
+        encoding = "utf-8"
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
@@ -80,8 +73,7 @@ def check_writable(path: StrPath) -> None:
     target = Path(path)
     with writing(path):
         if not _is_stream(target):
-            # Random bytes take up room even on a file system that compresses.
-            with _draft(Path(os.path.realpath(path)), os.urandom(_PROBE_BYTES)):
+            with _draft(Path(os.path.realpath(path)), b"\n"):
                 pass
         elif target.is_char_device():
             with target.open("ab", buffering=0) as device:
@@ -133,13 +125,11 @@ def _draft(target: Path, content: bytes) -> Iterator[Path]:
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
     if target.exists() and not os.access(target, os.W_OK):
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-    draft = target.with_name(f".phantomgrad-{secrets.token_hex(8)}.tmp")
-    try:
+    # A folder, since a temporary file would be readable by its owner alone.
+    with tempfile.TemporaryDirectory(prefix=".phantomgrad-", dir=target.parent) as folder:
+        draft = Path(folder, target.name)
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         yield draft
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -102,7 +102,7 @@ def counterparts(other: Checkpoint, tuned: Checkpoint) -> dict[str, Tensor]:
     A copy of the model that only `tuned` has, such as an EMA, started as the model of `other`.
     """
     found: dict[str, Tensor] = {}
-    for prefix in other.state_dicts | tuned.state_dicts:
+    for prefix in {**other.state_dicts, **tuned.state_dicts}:
         new = unwrapped(tuned.state_dicts.get(prefix, {}))
         old = unwrapped(other.state_dicts.get(prefix, other.state_dicts[""]))
         old = {renamed: old[name] for name, renamed in renaming(old, new).items()}

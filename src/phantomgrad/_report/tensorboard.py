@@ -3,10 +3,7 @@
 TensorBoard groups charts by what comes before a tag's first slash, so each term is a group.
 """
 
-import io
-import secrets
 import textwrap
-import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,37 +22,21 @@ def check(folder: Path) -> None:
         raise InputError(f"Cannot write events into {folder}: it is a file. Give a folder.")
     with _files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    _files.check_writable(_new_file(folder))
+    _files.check_writable(folder / "events.out.tfevents")
 
 
 def write(report: Report, folder: Path) -> None:
     """Add one event file to `folder`, which may be the one that the training itself logs to."""
     check(folder)
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.record_writer import RecordWriter
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from torch.utils.tensorboard import SummaryWriter
 
-    now = time.time()
-    events = [Event(wall_time=now, file_version="brain.Event:2")]
-    for tag, step, number in _scalars(report):
-        events.append(Event(wall_time=now, step=step))
-        events[-1].summary.value.add(tag=tag, simple_value=number)
-
-    events.append(Event(wall_time=now))
-    text = events[-1].summary.value.add(tag="phantomgrad/report")
-    text.metadata.plugin_data.plugin_name = "text"
-    text.tensor.dtype = "DT_STRING"
     # The dashboard renders Markdown, in which only an indented block stays text.
-    text.tensor.string_val.append(textwrap.indent(terminal.render(report), "    ").encode())
-
-    buffer = io.BytesIO()
-    records = RecordWriter(buffer)
-    for event in events:
-        records.write(event.SerializeToString())
-    _files.write_atomically(_new_file(folder), buffer.getvalue())
-
-
-def _new_file(folder: Path) -> Path:
-    return folder / f"events.out.tfevents.{int(time.time())}.phantomgrad.{secrets.token_hex(4)}"
+    text = text_pb("phantomgrad/report", textwrap.indent(terminal.render(report), "    "))
+    with _files.writing(folder), SummaryWriter(folder, filename_suffix=".phantomgrad") as writer:
+        for tag, step, number in _scalars(report):
+            writer.add_scalar(tag, number, step)
+        writer.file_writer.add_summary(text)
 
 
 def _scalars(report: Report) -> Iterator[tuple[str, int, float]]:

@@ -39,7 +39,7 @@ def read_archive(path: Path, file: IO[bytes], start: int = 0) -> Content:
     if records["data.pkl"].CRC:  # torch can be told to write none, and never checks one.
         archive.read(records["data.pkl"])
     file.seek(0)
-    reader: Any = torch.PyTorchFileReader(file)  # type: ignore[attr-defined]
+    reader: Any = torch.PyTorchFileReader(file)
     is_big_endian = "byteorder" in records and reader.get_record("byteorder") == b"big"
     storages: dict[str, Storage] = {}
 

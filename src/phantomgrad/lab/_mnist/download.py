@@ -3,16 +3,17 @@
 import gzip
 import hashlib
 import http.client
-import io
 import os
+import socket
 import urllib.error
-import urllib.request
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from torch.hub import download_url_to_file
+
 from phantomgrad._errors import InputError
-from phantomgrad._files import reading, write_atomically, writing
+from phantomgrad._files import writing
 
 MIRROR = "https://ossci-datasets.s3.amazonaws.com/mnist"
 # SHA-256 of the unpacked contents, which is the same however a mirror has packed them.
@@ -39,34 +40,36 @@ def fetch(mirror: str, announce: Callable[[str], None]) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
     for name, checksum in CHECKSUMS.items():
         path = folder / f"{name}.gz"
-        with reading(path):
-            if path.exists() and _checksum(path.read_bytes()) == checksum:
-                continue
+        if _checksum(path) == checksum:
+            continue
         url = f"{mirror.rstrip('/')}/{path.name}"
         announce(f"Downloading {url}")
-        packed = _get(url)
-        if _checksum(packed) != checksum:
+        _download(url, path)
+        if _checksum(path) != checksum:
+            path.unlink()
             raise InputError(
                 f"{url} fails its checksum: it is cut short, damaged or another file. {_WAY_OUT}"
             )
-        write_atomically(path, packed)
     return folder
 
 
-def _get(url: str) -> bytes:
+def _download(url: str, path: Path) -> None:
     if not url.lower().startswith(("https://", "http://")):
         raise InputError(f"Cannot download {url}: it is not an http or https address. {_WAY_OUT}")
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_TIMEOUT)  # torch would wait for a silent mirror for ever.
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
-            return bytes(response.read(_MAX_BYTES))
+        download_url_to_file(url, str(path), progress=False)
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = error.reason if type(error) is urllib.error.URLError else error
         raise InputError(f"Cannot download {url}: {cause}. {_WAY_OUT}") from None
+    finally:
+        socket.setdefaulttimeout(usual)
 
 
-def _checksum(packed: bytes) -> str | None:
+def _checksum(path: Path) -> str | None:
     try:
-        content = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(_MAX_BYTES)
+        with gzip.open(path) as file:
+            return hashlib.sha256(file.read(_MAX_BYTES)).hexdigest()
     except (OSError, EOFError, zlib.error):
         return None
-    return hashlib.sha256(content).hexdigest()
