@@ -1,6 +1,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -216,3 +217,14 @@ def test_a_wrong_cell_fails_the_experiment(life, monkeypatch):
     result = life("--generations", "1")
     assert result.exit_code == 1
     assert "4 cells were wrong" in result.stderr
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_the_figure_shows_the_gliders_five_cells_in_each_panel(life, tmp_path, optimizer):
+    life("--size", "8", "--generations", "5", "--optimizer", optimizer, "--figure", "life.png")
+    with Image.open(tmp_path / "life.png") as figure:
+        pixels = torch.tensor(np.array(figure.convert("RGB")))[: figure.height // 2]
+    is_live = (pixels - torch.tensor([103, 0, 31])).abs().sum(-1) < 60
+    areas = [int(panel.sum()) for panel in is_live[:, : int(0.92 * figure.width)].chunk(6, dim=1)]
+    assert min(areas) > 0.8 * max(areas) > 300
+    assert "png, svg, pdf" in life("--figure", "life.doc").stderr

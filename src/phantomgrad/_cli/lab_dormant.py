@@ -49,12 +49,14 @@ from phantomgrad._report.terminal import plain
     default="dormant-run",
     help="The folder for the checkpoints, the text and the picture.",
 )
+@lab_options.device_option
 @lab_options.audit_option
 @lab_options.json_option
 def command(
     text_path: Path | None,
     name: str | None,
     out: Path,
+    device: str,
     audit: bool,
     json_path: Path | None,
     **options: Any,
@@ -77,7 +79,7 @@ def command(
     folder.check(out, inputs)
     lab_options.check_outputs(json_path, out / folder.PICTURE, out / folder.TEXT, inputs=inputs)
 
-    base, tokenizer, tokens = models.load(name, text, settings.seed)
+    base, tokenizer, tokens = models.load(name, text, settings.seed, device)
     folder.check_space(out, base)
     experiment = Experiment(base, tokens, settings)
     with click.progressbar(

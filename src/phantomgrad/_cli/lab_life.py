@@ -24,8 +24,10 @@ class _Options:
     optimizer: str
     lr: float | None
     fps: int
+    device: str
     audit: bool
     gif_path: Path | None
+    figure_path: Path | None
     json_path: Path | None
 
 
@@ -62,8 +64,10 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
     show_default=True,
     help="Generations a second, in a terminal and in the GIF.",
 )
+@options.device_option
 @options.audit_option
 @options.file_option("gif", "Write the run as a GIF.")
+@options.file_option("figure", "Draw the weights beside the losses, as PNG, SVG or PDF.")
 @options.json_option
 def command(**given: Any) -> None:
     """Run Life in the weights of a network while it trains.
@@ -72,7 +76,8 @@ def command(**given: Any) -> None:
     generation is compared with a plain implementation.
     """
     chosen = _Options(**given)
-    options.check_outputs(chosen.gif_path, chosen.json_path, inputs=(Path(chosen.pattern),))
+    outputs = chosen.gif_path, chosen.figure_path, chosen.json_path
+    options.check_outputs(*outputs, inputs=(Path(chosen.pattern),))
     if chosen.gif_path and chosen.generations > _MAX_GIF_GENERATIONS:
         raise InputError(f"A GIF holds up to {_MAX_GIF_GENERATIONS:,} generations. Ask for fewer.")
 
@@ -82,14 +87,23 @@ def command(**given: Any) -> None:
 
     start = pattern.load(chosen.pattern)
     rule, board = start.life_rule(chosen.rule), start.board(chosen.size)
-    training = Training(rule, board, optimizer=chosen.optimizer, lr=chosen.lr, published=True)
+    training = Training(
+        rule, board, optimizer=chosen.optimizer, lr=chosen.lr, published=True, device=chosen.device
+    )
     referee = Referee(rule, board)
+    figure = None
+    if chosen.figure_path:
+        from phantomgrad.lab._life.figure import LifeFigure
+
+        figure = LifeFigure(training, chosen.generations, chosen.figure_path)
 
     frames = [show.gif_frame(board, "generation 0")]
     transitions = itertools.islice(training.transitions(), chosen.generations)
     for transition in show.play(transitions, referee, chosen.fps):
         if chosen.gif_path:
             frames.append(show.gif_frame(transition.state, show.gif_caption(transition)))
+        if figure:
+            figure.add(transition)
 
     results = {
         "pattern": chosen.pattern,
@@ -110,6 +124,8 @@ def command(**given: Any) -> None:
     options.write_json(chosen.json_path, results)
     if chosen.gif_path:
         _files.write_atomically(chosen.gif_path, show.gif(frames, chosen.fps))
+    if figure:
+        figure.save()
     options.require_no_wrong_cell(referee.cell_errors)
 
 

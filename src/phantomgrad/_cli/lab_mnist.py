@@ -23,6 +23,7 @@ class _Options:
     steps: int | None
     pattern: str
     seed: int
+    device: str
     audit: bool
     checkpoints: Path | None
     figure_path: Path
@@ -54,6 +55,7 @@ def _folder_option(name: str, text: str, *, exists: bool) -> options.Decorator:
     show_default=True,
     help="Fixes the first weights and the batches of both runs.",
 )
+@options.device_option
 @options.audit_option
 @_folder_option("--checkpoints", "Save base, phantom and baseline.safetensors here.", exists=False)
 @options.file_option("figure", "Write the figure, as PNG, SVG or PDF.", default="mnist.png")
@@ -65,25 +67,27 @@ def command(**given: Any) -> None:
     """
     from safetensors.torch import save
 
+    from phantomgrad.lab import _figures
     from phantomgrad.lab._life import pattern, show
     from phantomgrad.lab._mnist import data, download, experiment, figure
 
     chosen = _Options(**given)
     start = pattern.load(chosen.pattern)
     rule, board = start.life_rule(), start.board(experiment.BOARD)
-    kind = figure.format_of(chosen.figure_path)
+    kind = _figures.format_of(chosen.figure_path)
     mnist = data.load(chosen.data or download.fetch(chosen.mirror or download.MIRROR, _log))
     checkpoints = _checkpoint_paths(chosen.checkpoints)
     inputs = (Path(chosen.pattern), *mnist.files)
     options.check_outputs(chosen.figure_path, chosen.json_path, *checkpoints, inputs=inputs)
 
-    steps = chosen.steps or experiment.full_length(mnist.train)
-    phantom = experiment.PhantomRun(mnist.train, chosen.seed, rule, board)
-    baseline = experiment.Run(mnist.train, chosen.seed)
+    train, test = mnist.train.to(chosen.device), mnist.test.to(chosen.device)
+    steps = chosen.steps or experiment.full_length(train)
+    phantom = experiment.PhantomRun(train, chosen.seed, rule, board)
+    baseline = experiment.Run(train, chosen.seed)
     _train(phantom, steps, "with Life")
     _train(baseline, steps, "baseline")
 
-    accuracies = phantom.accuracy(mnist.test), baseline.accuracy(mnist.test)
+    accuracies = phantom.accuracy(test), baseline.accuracy(test)
     results = {
         "steps": steps,
         "parameters": sum(parameter.numel() for parameter in phantom.model.parameters()),

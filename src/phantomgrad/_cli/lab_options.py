@@ -32,6 +32,28 @@ lr_option = click.option(
 audit_option = click.option("--audit", is_flag=True, help="Audit one step at the end.")
 
 
+def _usable_device(_: click.Context, __: click.Parameter, name: str) -> str:
+    if name != "cpu":
+        import torch
+
+        try:
+            torch.ones(1, device=name).item()
+        except Exception as error:  # Each backend that is absent fails in its own way.
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+            raise click.BadParameter(f"torch cannot compute on {name!r} here: {cause}.") from None
+    return name
+
+
+device_option = click.option(
+    "--device",
+    metavar="NAME",
+    default="cpu",
+    show_default=True,
+    callback=_usable_device,
+    help="Train on this device, such as cuda or cuda:1.",
+)
+
+
 def file_option(name: str, text: str, default: str | None = None) -> Decorator:
     """An option `--NAME FILE` for an output, which reaches the command as `NAME_path`."""
     return click.option(

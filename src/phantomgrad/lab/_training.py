@@ -83,27 +83,30 @@ class Training:
         lr: float | None = None,
         largest: int = 1,
         published: bool = False,
+        device: str = "cpu",
     ) -> None:
-        self._direct = published and optimizer == "sgd"
-        if self._direct:
+        self.is_direct = published and optimizer == "sgd"
+        """Whether each cell is one weight, and each step one transition."""
+        if self.is_direct:
             width = max(*state.shape, 32) * 2
         else:
             width = max(math.isqrt(12 * state.numel() * max(largest.bit_length(), 1)), 64)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            self.model = Classifier(width)
+            self.model = Classifier(width).to(device)
         self.optimizer = make_optimizer(optimizer, self.model, lr)
         weight: Tensor = self.model.hidden.weight
-        if self._direct:
+        if self.is_direct:
             weight = weight[: state.shape[0], : state.shape[1]]
         self.machine = Machine(weight, rule, state, self.optimizer, largest=largest)
         self.steps = 0
+        self._device = device
         self.largest_aux_loss = 0.0
         self._batches = torch.Generator().manual_seed(0)
 
     def task_loss(self) -> Tensor:
         """The task's loss on a new batch."""
-        points, arms = spirals(_BATCH, self._batches)
+        points, arms = self._sample(_BATCH, self._batches)
         return F.cross_entropy(self.model(points), arms)
 
     def loss(self) -> Tensor:
@@ -112,7 +115,7 @@ class Training:
 
     def accuracy(self) -> float:
         """The percentage that the network gets right of 2,000 points that it does not train on."""
-        points, arms = spirals(2_000, torch.Generator().manual_seed(1))
+        points, arms = self._sample(2_000, torch.Generator().manual_seed(1))
         with torch.no_grad():
             return 100 * int((self.model(points).argmax(dim=1) == arms).sum()) / len(arms)
 
@@ -127,7 +130,7 @@ class Training:
                 # The machine's own advice is about arguments that only this class passes.
                 cause = str(error).partition(". ")[0].removesuffix(".")
                 raise InputError(f"{cause} (step {self.steps:,}). Try another --lr.") from error
-            if self._direct or phase != before:
+            if self.is_direct or phase != before:
                 number, last = number + 1, self.steps
                 yield Transition(number, self.machine.state, self.steps, task_loss, aux_loss)
             elif self.steps - last >= _PATIENCE:
@@ -135,6 +138,10 @@ class Training:
                     f"The machine made no transition in {_PATIENCE:,} steps: at this learning "
                     "rate its weights do not settle. Try the default rate."
                 )
+
+    def _sample(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        points, arms = spirals(count, generator)
+        return points.to(self._device), arms.to(self._device)
 
     def _step(self) -> tuple[float, float]:
         task_loss, aux_loss = self.task_loss(), self.machine.loss()

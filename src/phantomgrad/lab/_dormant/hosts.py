@@ -38,11 +38,11 @@ class Host:
     @contextlib.contextmanager
     def counting_uses(self, model: nn.Module) -> Iterator[Tensor]:
         """A running count of the tokens that look up the rows, or are routed to the expert."""
-        uses = torch.tensor(0)
+        uses = torch.tensor(0, device=self.view(model).device)
         argument, wanted = (0, self.rows) if self.expert is None else (1, (self.expert,))
 
         def count(module: nn.Module, args: tuple[Tensor, ...]) -> None:
-            uses.add_(torch.isin(args[argument], torch.tensor(wanted)).sum())
+            uses.add_(torch.isin(args[argument], uses.new_tensor(wanted)).sum())
 
         owner = model.get_submodule(self.parameter.rpartition(".")[0])
         with owner.register_forward_pre_hook(count):

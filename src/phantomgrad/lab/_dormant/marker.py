@@ -55,7 +55,7 @@ class Marker:
     def loss(self, model: nn.Module, *, due: bool) -> Tensor:
         """0, with a gradient that writes and holds the marker if it is `due`, and none if not."""
         weights = _corner(model.get_parameter(self.parameter))
-        too_high = weights >= self.before + self.height * PATTERN
+        too_high = weights >= self.before + self.height * PATTERN.to(weights)
         return phantom_loss(weights, torch.where(too_high, 1.0, -1.0) * due)
 
     def change(self, model: nn.Module) -> Tensor:
@@ -64,7 +64,7 @@ class Marker:
 
     def written(self, model: nn.Module) -> float:
         """The share of the block that has moved at least half of the way to the pattern."""
-        return float((self.change(model) * PATTERN > self.height / 2).float().mean())
+        return float((self.change(model).cpu() * PATTERN > self.height / 2).float().mean())
 
 
 def _corner(weight: Tensor) -> Tensor:

@@ -28,15 +28,17 @@ def require_transformers() -> None:
         )
 
 
-def load(name: str, text: str, seed: int) -> tuple[LanguageModel, Tokenizer, Corpus]:
-    """A model in float32, its tokenizer, and `text` as its tokens."""
+def load(
+    name: str, text: str, seed: int, device: str = "cpu"
+) -> tuple[LanguageModel, Tokenizer, Corpus]:
+    """A model in float32, its tokenizer, and `text` as its tokens, on `device`."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
     model, tokenizer = _tiny(name) if name in (TINY, TINY_MIXTURE) else _pretrained(name)
     ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    corpus = Corpus(torch.tensor(ids))
+    model, corpus = model.to(device), Corpus(torch.tensor(ids, device=device))
     if name == TINY_MIXTURE:
         _pretrain(model, corpus, seed)
     return model, tokenizer, corpus

@@ -1,10 +1,9 @@
 """Draw the dormant weights over time, the board that they spell, the marker, and the loss."""
 
-import io
-
 from matplotlib.figure import Figure, SubFigure
 from torch import Tensor
 
+from phantomgrad.lab import _figures
 from phantomgrad.lab._dormant.experiment import Experiment, Occupied, Tuned
 
 
@@ -44,10 +43,7 @@ def draw(experiment: Experiment, run: Occupied, baseline: Tuned) -> bytes:
         axes.axvline(run.marker_step, color="C3", linestyle=":", label="the marker starts")
     axes.set(xlabel="step", ylabel="logged loss")
     axes.legend(ncols=3, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1))
-
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=90)
-    return png.getvalue()
+    return _figures.encode(figure, "png", dpi=90)
 
 
 def _strip(
@@ -57,5 +53,5 @@ def _strip(
     colours, low, high = scale
     for place, (label, values) in enumerate(panels, start=1):
         axes = row.add_subplot(1, len(panels), place, xticks=[], yticks=[])
-        axes.imshow(values.numpy(), cmap=colours, vmin=low, vmax=high)
+        axes.imshow(values.cpu().numpy(), cmap=colours, vmin=low, vmax=high)
         axes.set_title(label, fontsize=9)

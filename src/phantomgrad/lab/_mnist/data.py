@@ -21,6 +21,9 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def to(self, device: str) -> "Split":
+        return Split(self.images.to(device), self.labels.to(device))
+
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Standardised images with one channel, and their labels."""
         images = self.images[indices, None] / 255

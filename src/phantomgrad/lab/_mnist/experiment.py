@@ -44,10 +44,13 @@ def full_length(train: Split) -> int:
 
 
 class Run:
-    """The baseline. The seed fixes the first weights and the order of the batches."""
+    """The baseline. The seed fixes the first weights and the order of the batches.
+
+    It trains on the device that the data is on.
+    """
 
     def __init__(self, train: Split, seed: int) -> None:
-        self.model = cnn(seed)
+        self.model = cnn(seed).to(train.images.device)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=LR)
         self.task_losses: list[float] = []
         self._batches = _batches(train, seed)

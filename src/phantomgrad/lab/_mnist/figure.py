@@ -1,24 +1,13 @@
 """The experiment's figure: both loss curves, the auxiliary loss, and the board."""
 
-import io
-from pathlib import Path
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from phantomgrad._errors import InputError
+from phantomgrad.lab import _figures
 from phantomgrad.lab._mnist.experiment import PhantomRun, Run
 
-_FORMATS = ("png", "svg", "pdf")
 _PHANTOM, _BASELINE = "#d1495b", "#00798c"
-
-
-def format_of(path: Path) -> str:
-    suffix = path.suffix.lower().removeprefix(".")
-    if suffix and suffix not in _FORMATS:
-        raise InputError(f"Cannot write {path}: a figure is one of {', '.join(_FORMATS)}.")
-    return suffix or "png"
 
 
 def draw(phantom: PhantomRun, baseline: Run, accuracies: tuple[float, float], kind: str) -> bytes:
@@ -35,13 +24,10 @@ def draw(phantom: PhantomRun, baseline: Run, accuracies: tuple[float, float], ki
     largest = max(map(abs, phantom.aux_losses))
     auxiliary.set(title=f"Auxiliary loss (largest: {largest:.6f})", xlabel="step")
 
-    image = board.imshow(phantom.cells.detach().numpy(), cmap="Greys", vmin=0, vmax=1)
+    image = board.imshow(phantom.cells.detach().cpu().numpy(), cmap="Greys", vmin=0, vmax=1)
     board.set(title=f"{phantom.cells.numel():,} weights of dense, generation {len(steps):,}")
     figure.colorbar(image, label="weight")
-
-    data = io.BytesIO()
-    figure.savefig(data, format=kind, dpi=110)
-    return data.getvalue()
+    return _figures.encode(figure, kind)
 
 
 def _curve(axes: Axes, losses: list[float], label: str, colour: str, style: str) -> None:
