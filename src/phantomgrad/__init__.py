@@ -5,6 +5,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from phantomgrad._audit import assert_faithful, audit
     from phantomgrad._errors import InputError
     from phantomgrad._report.model import Report
@@ -33,6 +35,11 @@ def __getattr__(name: str) -> object:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     finally:
         random.setstate(state)
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """`%load_ext phantomgrad` adds the cell magic `%%phantomgrad`."""
+    shell.register_magics(import_module(f"{__name__}._plugins.notebook").PhantomgradMagics)
 
 
 def __dir__() -> list[str]:

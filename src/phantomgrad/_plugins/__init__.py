@@ -1,0 +1,1 @@
+"""phantomgrad inside other tools: pytest and IPython."""
