@@ -1,5 +1,8 @@
 """`%%phantomgrad`: watch the training in one cell of a notebook."""
 
+# IPython's magics have no annotations.
+# mypy: allow-untyped-calls, allow-untyped-decorators
+
 import ast
 from typing import Any
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from phantomgrad._report.model import Affected, Term
+from phantomgrad._report.records import Affected, Term
 
 _WARM, _COOL = (232, 89, 12), (51, 128, 230)
 """For positive and negative values. Magnitude is opacity, which suits a light or a dark page."""

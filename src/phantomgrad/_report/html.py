@@ -6,15 +6,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from phantomgrad._report import charts, source, terms, wording
-from phantomgrad._report.model import LINKS, Report
+from phantomgrad._report.records import LINKS, Results
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     """The report as a whole page."""
     return _environment().get_template("page.html").render(report=report)
 
 
-def render_fragment(report: Report) -> str:
+def render_fragment(report: Results) -> str:
     """The report for a notebook's cell. Its styles touch nothing outside it."""
     return _environment().get_template("report.html").render(report=report)
 

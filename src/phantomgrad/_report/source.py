@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
-from phantomgrad._report.model import Frame, Location, Report
+from phantomgrad._report.records import Frame, Location, Results
 
 _PACKAGE = Path(__file__).parents[1]
 _CONTEXT = 120
@@ -88,7 +88,7 @@ def callers(location: Location) -> tuple[Frame, ...]:
     return (*stack[: min(own, _CALLERS - 1)], stack[own])
 
 
-def root_of(report: Report) -> str:
+def root_of(report: Results) -> str:
     """The `repository` that a report was made in."""
     return repository() if report.root is None else report.root
 

@@ -5,37 +5,22 @@ innermost frame's fields, and the other frames as `stack`. A field that is added
 needs a default, so that older reports still open. Its docstring describes it in the schema.
 """
 
-import dataclasses
 import functools
 import json
-import math
 import typing
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from phantomgrad import _files
 from phantomgrad._errors import InputError
-from phantomgrad._report import source
-from phantomgrad._report.model import Finding, Frame, Located, Report
+from phantomgrad._report.encode import NOT_FINITE, SCHEMA, render, to_dict
+from phantomgrad._report.model import Located, Report
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-SCHEMA = 1
+__all__ = ["SCHEMA", "from_dict", "load", "render", "schema", "to_dict"]
+
 _SIZE_LIMIT = 1 << 29
-# JSON has no such numbers, so they are stored as these strings, which `float` reads.
-_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
-
-
-def render(report: Report) -> str:
-    """The report as strict JSON, in ASCII."""
-    return json.dumps(to_dict(report), indent=1, allow_nan=False) + "\n"
-
-
-def to_dict(report: Report) -> dict[str, Any]:
-    """The report as JSON data, with its source lines, so that it can be shown anywhere."""
-    report = dataclasses.replace(report, root=source.root_of(report))
-    return {"schema": SCHEMA, "ok": report.ok, "complete": report.complete, **_encode(report)}
 
 
 def from_dict(data: object) -> Report:
@@ -92,7 +77,7 @@ def schema() -> str:
         ignored_warning_kinds = {"non-serializable-default"}  # noqa: RUF012
 
         def float_schema(self, schema: Any) -> dict[str, Any]:
-            return {"anyOf": [{"type": "number"}, {"enum": [*_NOT_FINITE.values()]}]}
+            return {"anyOf": [{"type": "number"}, {"enum": [*NOT_FINITE.values()]}]}
 
         def field_title_should_be_set(self, schema: Any) -> bool:
             return False
@@ -148,26 +133,3 @@ def _gather(record: dict[str, Any]) -> dict[str, Any]:
     if not record.get("affected") and isinstance(names := record.get("params"), list):
         gathered["affected"] = [{"name": name} for name in names]
     return gathered
-
-
-def _encode(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else _NOT_FINITE[str(float(value))]
-    if isinstance(value, Mapping):
-        return {str(key): _encode(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_encode(item) for item in value]
-    if not dataclasses.is_dataclass(value):
-        # Evidence may hold tensors, arrays and dtypes.
-        return _encode(value.tolist()) if hasattr(value, "tolist") else str(value)
-    data = {field.name: _encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, Frame):
-        data["source"] = source.line_of(value)
-    if isinstance(value, Finding):
-        data = {"rule": value.rule, "severity": value.severity, "params": value.params, **data}
-    if isinstance(value, Located):
-        innermost, *stack = data.pop("location")["frames"] or [{"file": None, "line": None}]
-        data |= {**innermost, "stack": stack}
-    return data

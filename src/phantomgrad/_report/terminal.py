@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from phantomgrad._report import source, terms, wording
-from phantomgrad._report.model import Finding, Frame, Report, Unchecked
+from phantomgrad._report.records import Finding, Frame, Results, Unchecked
 from phantomgrad._report.source import plain
 
 __all__ = ["plain", "print_finding", "print_report", "render"]
@@ -27,13 +27,13 @@ _COLOURS = {
 _MARGIN = "bold blue"
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     """The report with no colour."""
     return "\n".join(line.plain for line in _report(report))
 
 
 def print_report(
-    report: Report, file: IO[str] | None = None, shown: Collection[Finding] = ()
+    report: Results, file: IO[str] | None = None, shown: Collection[Finding] = ()
 ) -> None:
     """Write a report to `file`, or to standard output.
 
@@ -57,7 +57,7 @@ def _print(lines: Iterable[Text], file: IO[str] | None) -> None:
     file.flush()
 
 
-def _report(report: Report, shown: Collection[Finding] = ()) -> Iterator[Text]:
+def _report(report: Results, shown: Collection[Finding] = ()) -> Iterator[Text]:
     sections = [
         itertools.islice(_finding(finding, report.kind), _title_lines(finding, shown))
         for finding in wording.gravest_first(report.findings)
@@ -141,7 +141,7 @@ def _wrapped(head: Text, text: str, indent: int = 2) -> Iterator[Text]:
     yield from map(Text, rest)
 
 
-def _unchecked(report: Report) -> Iterator[Text]:
+def _unchecked(report: Results) -> Iterator[Text]:
     groups: dict[tuple[str, str | None], list[Unchecked]] = {}
     for item in report.unchecked:
         groups.setdefault((item.reason, item.accepted), []).append(item)
@@ -158,7 +158,7 @@ def _unchecked(report: Report) -> Iterator[Text]:
             yield from _field(" ", "reason", accepted)
 
 
-def _coverage(report: Report) -> Iterator[Text]:
+def _coverage(report: Results) -> Iterator[Text]:
     links = [
         Text(f"{plain(name)} {wording.proved(share)}", "green" if share >= 1 else "bold yellow")
         for name, share in wording.links(report)
@@ -167,7 +167,7 @@ def _coverage(report: Report) -> Iterator[Text]:
         yield Text.assemble(("proved", "bold"), ": ", Text(" > ").join(links))
 
 
-def _terms(report: Report) -> Iterator[Text]:
+def _terms(report: Results) -> Iterator[Text]:
     latest = terms.latest(report)
     if not latest:
         return
@@ -190,7 +190,7 @@ def _terms(report: Report) -> Iterator[Text]:
         yield Text(f"  and {len(latest) - _TERMS:,} more, which the JSON report lists")
 
 
-def _remarks(report: Report) -> Iterator[Text]:
+def _remarks(report: Results) -> Iterator[Text]:
     for sentence in report.scope:
         yield from _wrapped(Text.assemble(("scope", "bold"), ": "), sentence)
     for entry in report.unmatched:

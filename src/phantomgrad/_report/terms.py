@@ -4,16 +4,16 @@ from collections import Counter
 from pathlib import PurePath
 
 from phantomgrad._report import source, wording
-from phantomgrad._report.model import Location, Report, Term
+from phantomgrad._report.records import Location, Results, Term
 
 
-def latest(report: Report) -> list[Term]:
+def latest(report: Results) -> list[Term]:
     """The terms of the last step that has any."""
     last = max((term.step for term in report.terms if term.step is not None), default=None)
     return [term for term in report.terms if term.step == last]
 
 
-def series(report: Report) -> dict[str, list[Term]]:
+def series(report: Results) -> dict[str, list[Term]]:
     """Each term at every step that has it, under a short name that is unique."""
     found: dict[tuple[Location, int], list[Term]] = {}
     repeats: Counter[tuple[Location, int | None]] = Counter()
@@ -33,7 +33,7 @@ def series(report: Report) -> dict[str, list[Term]]:
     return named
 
 
-def most_prominent(report: Report, limit: int) -> list[list[Term]]:
+def most_prominent(report: Results, limit: int) -> list[list[Term]]:
     """The steps of each term, or of the `limit` most prominent ones."""
     rows = list(series(report).values())
     return rows if len(rows) < limit else sorted(rows, key=lambda row: prominence(row[-1]))[:limit]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from phantomgrad._report import source
-from phantomgrad._report.model import LINKS, SEVERITIES, Affected, Finding, Report, Unchecked
+from phantomgrad._report.records import LINKS, SEVERITIES, Affected, Finding, Results, Unchecked
 from phantomgrad._techniques import DESCRIPTIONS, NEVER_ALLOWED
 
 
@@ -76,13 +76,13 @@ def is_placeholder(reason: str | None) -> bool:
     return reason is not None and reason.lstrip().upper().startswith("TODO")
 
 
-def unexplained(report: Report) -> list[str]:
+def unexplained(report: Results) -> list[str]:
     """The titles of the items that are accepted with a reason that nobody has written yet."""
     items: list[Finding | Unchecked] = [*report.findings, *report.unchecked]
     return [title(item) for item in items if is_placeholder(item.accepted)]
 
 
-def links(report: Report) -> list[tuple[str, float]]:
+def links(report: Results) -> list[tuple[str, float]]:
     """The links that apply, in the order of the chain, each with its share."""
     names = dict.fromkeys([*LINKS, *report.coverage])
     return [(name, report.coverage[name]) for name in names if name in report.coverage]
@@ -122,7 +122,7 @@ def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda f: (f.accepted is not None, SEVERITIES.index(f.severity)))
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Results) -> str:
     """The outcome in a few words."""
     if report.is_empty:
         return "Nothing was audited"
@@ -135,14 +135,14 @@ def verdict(report: Report) -> str:
     return f"{clean} in what was checked" if report.ok else "Incomplete, and the audit is strict"
 
 
-def mood(report: Report) -> str:
+def mood(report: Results) -> str:
     """How to colour the verdict: `error`, `warning` or `good`."""
     if any(finding.is_alarm and finding.severity == "error" for finding in report.findings):
         return "error"
     return "good" if report.ok and report.complete and not report.is_empty else "warning"
 
 
-def tally(report: Report) -> list[str]:
+def tally(report: Results) -> list[str]:
     """The counts that follow the verdict."""
     accepted = sum(finding.accepted is not None for finding in report.findings)
     notes = sum(not finding.is_alarm for finding in report.findings) - accepted
