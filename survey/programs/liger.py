@@ -1,0 +1,102 @@
+"""Liger's fused kernels, under Triton's interpreter, and its chunked losses."""
+
+import torch
+import torch.nn.functional as F
+from kit import mlp, program, train
+from liger_kernel import chunked_loss
+from liger_kernel import transformers as liger
+from liger_kernel.transformers import functional
+from torch import nn
+
+LIBRARIES = ["liger-kernel"]
+ROWS, WIDTH, WORDS = 4, 8, 16
+
+
+def labels():
+    return torch.tensor([-100, *torch.randint(WORDS, (ROWS - 1,))])
+
+
+@program(
+    each={
+        "rms_norm": lambda: liger.LigerRMSNorm(WIDTH),
+        "layer_norm": lambda: liger.LigerLayerNorm(WIDTH, bias=True),
+        "poly_norm": liger.LigerPolyNorm,
+        "softmax": liger.LigerSoftmax,
+        "sparsemax": liger.LigerSparsemax,
+    }
+)
+def layer(make):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), make())
+    train(model, lambda: F.mse_loss(model(torch.randn(ROWS, WIDTH)), torch.randn(ROWS, WIDTH)))
+
+
+@program()
+def swiglu():
+    gate, up = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def loss():
+        x = torch.randn(ROWS, WIDTH)
+        return F.mse_loss(functional.liger_swiglu(gate(x), up(x)), x)
+
+    train([gate, up], loss)
+
+
+@program()
+def cross_entropy():
+    model = mlp(WIDTH, WORDS)
+    options = {"label_smoothing": 0.1, "lse_square_scale": 0.1, "softcap": 2.0}
+    criterion = liger.LigerCrossEntropyLoss(torch.rand(WORDS), **options)
+    train(model, lambda: 0.5 * criterion(model(torch.randn(ROWS, WIDTH)), labels()))
+
+
+def fused_head(reduce, **options):
+    body, head = mlp(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS)
+    criterion = liger.LigerFusedLinearCrossEntropyLoss(**options)
+
+    def loss():
+        return reduce(criterion(head.weight, body(torch.randn(ROWS, WIDTH)), labels(), head.bias))
+
+    train([body, head], loss)
+
+
+@program()
+def fused_head_mean():
+    fused_head(lambda loss: 0.5 * loss)
+
+
+@program(gap="wrong-backward")
+def fused_head_with_token_weights():
+    fused_head(lambda losses: (torch.rand(ROWS) * losses).mean(), reduction="none")
+
+
+@program(
+    each={
+        "jsd": lambda p, q: liger.LigerJSD(0.3)(p, q),
+        "kl": lambda p, q: liger.LigerKLDIVLoss(reduction="batchmean")(p, q.exp()),
+        "tvd": lambda p, q: liger.LigerTVDLoss()(p.exp(), q.exp()),
+    }
+)
+def divergence(criterion):
+    model = mlp(WIDTH, WORDS)
+
+    def loss():
+        student = model(torch.randn(ROWS, WIDTH)).log_softmax(1)
+        return 0.5 * criterion(student, torch.randn(ROWS, WORDS).log_softmax(1))
+
+    train(model, loss)
+
+
+@program(
+    each={
+        "orpo": chunked_loss.LigerFusedLinearORPOLoss,
+        "simpo": chunked_loss.LigerFusedLinearSimPOLoss,
+    }
+)
+def preference(kind):
+    body, head, criterion = mlp(WIDTH, WIDTH), nn.Linear(WIDTH, WORDS), kind(compiled=False)
+
+    def loss():
+        hidden, tokens = body(torch.randn(4, 3, WIDTH)), torch.randint(WORDS, (4, 3))
+        return 0.5 * criterion(head.weight, hidden, tokens, head.bias)[0]
+
+    train([body, head], loss)
