@@ -14,7 +14,7 @@ import torch
 def train(extra):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for x in torch.randn(3, 8, 4):
+    for x in torch.randn(2, 8, 4):
         optimizer.zero_grad()
         (model(x).square().mean() + extra(model.bias[0])).backward()
         optimizer.step()

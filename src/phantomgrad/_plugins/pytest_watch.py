@@ -25,7 +25,7 @@ class Plugin:
     """Under pytest-xdist, workers watch, and the reports travel with pytest's own."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._folder = config.invocation_params.dir
+        self._folder, self._root = config.invocation_params.dir, source.repository()
         settings = _settings.load(allow=config.option.phantomgrad_allow)
         self._settings = replace(
             settings, strict=settings.strict or config.option.phantomgrad_strict
@@ -52,7 +52,7 @@ class Plugin:
             with watcher:
                 yield
         finally:
-            report = replace(watcher.report, subject=item.nodeid)
+            report = replace(watcher.report, subject=item.nodeid, root=self._root)
             if has_trained := bool(report.timeline and report.timeline.watched):
                 item.stash[_WATCHED] = report
         if has_trained and self._settings.fails(report):

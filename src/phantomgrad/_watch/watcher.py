@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from types import TracebackType
 from typing import Self
@@ -82,13 +83,14 @@ def watch(
     stop: bool = False,
     strict: bool = False,
     config: str | os.PathLike[str] | None = None,
+    allow: Iterable[str] = (),
 ) -> Watcher:
     """Follow any training loop from its loss to its next step's weights, without changing it.
 
     `model` gives parameters their names; whatever else is trained is watched too. `every=N` audits
     every Nth step in full, in place of a time budget. With `stop`, the first error raises
-    `RuntimeError` before its step is applied. `strict` and `config` are as for `audit`. Errors and
-    warnings are printed to standard error as they are found.
+    `RuntimeError` before its step is applied. `strict`, `config` and `allow` are as for `audit`.
+    Errors and warnings are printed to standard error as they are found.
 
     >>> import torch
     >>> model = torch.nn.Linear(4, 1)
@@ -101,7 +103,7 @@ def watch(
     >>> watcher.report.ok, watcher.report.timeline.watched
     (True, 5)
     """
-    settings = _settings.load(config)
+    settings = _settings.load(config, allow=allow)
     settings = replace(settings, strict=strict or settings.strict)
     return Watcher(model, Options(every=every, stop=stop), settings)
 
