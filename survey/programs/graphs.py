@@ -16,7 +16,10 @@ def classify_nodes(layer, edges=None):
     first, last = nn.Linear(4, 8), nn.Linear(8, 3)
     x, y = torch.randn(NODES, 4), torch.randint(3, (NODES,))
     edges = torch.randint(NODES, (2, 64)) if edges is None else edges
-    train([first, layer, last], lambda: F.cross_entropy(last(layer(first(x).relu(), edges)), y))
+    train(
+        [first, layer, last],
+        lambda: F.cross_entropy(last(layer(first(x).relu().clone(), edges)), y),
+    )
 
 
 @program(

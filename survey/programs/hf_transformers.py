@@ -96,13 +96,17 @@ LAYERS = {"target_modules": ["0", "2"]}
         "lora": peft.LoraConfig(r=2, lora_dropout=0.1, **LAYERS),
         "loha": peft.LoHaConfig(r=2, **LAYERS),
         "randlora": peft.RandLoraConfig(r=4, **LAYERS),
-        "c3a": peft.C3AConfig(block_size=4, **LAYERS),
         "oft": peft.OFTConfig(oft_block_size=4, **LAYERS),
         "paca": peft.PacaConfig(r=2, **LAYERS),
     }
 )
 def adapter(config):
     adapt(config)
+
+
+@program(gap="wrong-backward")
+def adapter_c3a():
+    adapt(peft.C3AConfig(block_size=4, **LAYERS))
 
 
 @program("detached-normaliser")

@@ -2,14 +2,30 @@
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from kit import mlp, program, train
-from liger_kernel import chunked_loss
+from liger_kernel import chunked_loss, ops
 from liger_kernel import transformers as liger
-from liger_kernel.transformers import functional
 from torch import nn
 
 LIBRARIES = ["liger-kernel"]
 ROWS, WIDTH, WORDS = 4, 8, 16
+
+
+@triton.jit
+def rsqrt(x):
+    return tl.rsqrt(x)
+
+
+@triton.jit
+def tanh(x):
+    return 2 * tl.sigmoid(2 * x) - 1
+
+
+# The interpreter does not have CUDA's library of functions.
+ops.rms_norm.rsqrt = ops.layer_norm.rsqrt = ops.poly_norm.rsqrt = rsqrt
+ops.cross_entropy.tanh = ops.geglu.tanh = tanh
 
 
 def labels():
@@ -26,17 +42,17 @@ def labels():
     }
 )
 def layer(make):
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), make())
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), make())
     train(model, lambda: F.mse_loss(model(torch.randn(ROWS, WIDTH)), torch.randn(ROWS, WIDTH)))
 
 
 @program()
-def swiglu():
+def geglu():
     gate, up = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
 
     def loss():
         x = torch.randn(ROWS, WIDTH)
-        return F.mse_loss(functional.liger_swiglu(gate(x), up(x)), x)
+        return F.mse_loss(ops.LigerGELUMulFunction.apply(gate(x), up(x)), x)
 
     train([gate, up], loss)
 
@@ -64,7 +80,7 @@ def fused_head_mean():
     fused_head(lambda loss: 0.5 * loss)
 
 
-@program(gap="wrong-backward")
+@program()
 def fused_head_with_token_weights():
     fused_head(lambda losses: (torch.rand(ROWS) * losses).mean(), reduction="none")
 

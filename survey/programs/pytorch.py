@@ -54,9 +54,13 @@ def lbfgs():
 
 @program()
 def sparse_adam():
-    table, target = nn.Embedding(20, 4, sparse=True), torch.randn(64, 4)
-    solver = optim.SparseAdam(table.parameters())
-    train(table, lambda: F.mse_loss(table(torch.randint(20, (64,))), target), solver)
+    table, query = nn.Embedding(20, 4, sparse=True), nn.Linear(2, 4)
+    sparse, dense = optim.SparseAdam(table.parameters()), optim.Adam(query.parameters())
+    for tokens in torch.randint(20, (6, 64)):
+        F.mse_loss(query(torch.randn(64, 2)), table(tokens)).backward()
+        for solver in (sparse, dense):
+            solver.step()
+            solver.zero_grad()
 
 
 @program()
