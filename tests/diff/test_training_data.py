@@ -59,6 +59,10 @@ def table(rows, name="data.csv", encoding="utf-8", **options):
     return name
 
 
+def titled(title, name):
+    return write(name, title + Path(name).read_text("utf-8"))
+
+
 def parquet(rows):
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "data.parquet")
     return "data.parquet"
@@ -85,6 +89,10 @@ FORMS = {
     "CSV": lambda: table(ROWS),
     "CSV from Excel": lambda: table(ROWS, "DATA.CSV", "utf-8-sig", delimiter=";"),
     "TSV": lambda: table(ROWS, "data.tsv", "utf-16", delimiter="\t"),
+    "CSV under a title": lambda: titled("Export of May\r\n;\r\n", table(ROWS, delimiter=";")),
+    "CSV with sep=": lambda: titled("sep=;\r\n", table(ROWS, delimiter=";")),
+    "one column, unquoted": lambda: write("a.csv", 'text\ncafé, "the" cat\nnaïve; dog'),
+    "one column, no header": lambda: write("a.csv", 'naïve dog\ncafé, "the" cat;'),
     "Parquet": lambda: parquet(ROWS),
     "chats in Parquet": lambda: parquet(CHATS),
     "Arrow": lambda: arrow(ROWS),

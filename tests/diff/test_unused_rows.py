@@ -73,6 +73,7 @@ def test_lab_dormant_is_located_and_its_baseline_is_quiet():
     [
         "3 5\r\n\r\n8 3",
         "\ufeff3,5;8,",
+        "3.0,5.0\n8.0,",
         "[[3, 5], [8, -100]]",
         '{"input_ids": [3, 5], "attention_mask": [1, 1]}\n{"id": 9, "input_ids": [[8]]}',
     ],

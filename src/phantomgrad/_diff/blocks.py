@@ -9,7 +9,7 @@ from phantomgrad._diff.boxes import Array, Box, rms
 from phantomgrad._diff.tensors import Matrix, Pair
 from phantomgrad._report.model import Affected, Finding, Snapshot
 
-HELP = "run the training script under `phantomgrad run` to find the line that writes them"
+HELP = "to find the line that writes these weights, run the training script under `phantomgrad run`"
 
 _PICTURE = 32
 _STRIP = 1 << 20

@@ -221,13 +221,15 @@ def _block(pair: Pair, rows: Array, judge: _Judge, residue: float, unused: int) 
     finding = Finding(
         rule="dormant-rows",
         severity="warning",
-        message=f"{wording.count(len(rows), 'row')} of {pair.names[0]} moved, though the data "
-        "never looks there",
-        why="a row that is never looked up moves only by weight decay and through a tied head",
-        proof=f"beyond those, row{'s' * (len(rows) > 1)} {wording.some(listed, 8)} moved by an RMS "
-        f"of {wording.number(residue)}; the median of all {unused:,} unused rows is "
-        f"{wording.number(usual) if usual > 1e-20 else 0}",
-        help="check that the data and the tokenizer are those of the training run, then run the "
+        message=f"{wording.count(len(rows), 'row')} of {pair.names[0]} changed for tokens that are "
+        "not in the data",
+        why="the row of a token that never occurs changes only through weight decay, and through "
+        "an output layer that shares the embedding's weights",
+        proof=f"with those two effects taken out, a typical weight changed by "
+        f"{wording.number(residue)} in row{'s' * (len(rows) > 1)} {wording.some(listed, 8)}, and "
+        f"by {wording.number(usual) if usual > 1e-20 else 0} in the median of all {unused:,} unused "
+        "rows (root mean square)",
+        help="check that you gave all of the training data, and its tokenizer. If so, run the "
         "training script under `phantomgrad run` to find the line that writes these rows",
         evidence={
             "row_ids": rows.tolist(),

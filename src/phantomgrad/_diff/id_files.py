@@ -92,11 +92,11 @@ def _text_ids(path: Path) -> set[int]:
         text = " ".join(lists)
     ids = set()
     for word in dict.fromkeys(match[0] for match in re.finditer(r"[^\s,;\[\]\"]+", text)):
-        if not re.fullmatch(r"-?[0-9]{1,18}", word):
+        if not re.fullmatch(r"-?[0-9]{1,18}(\.0)?", word):
             line = text.count("\n", 0, text.index(word)) + 1
             raise InputError(
                 f"{path}, line {line}: {word[:40]!r} is not a token id. Give integers between "
                 "spaces or commas, or use --text for text."
             )
-        ids.add(int(word))
+        ids.add(int(word.removesuffix(".0")))
     return ids

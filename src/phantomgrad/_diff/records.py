@@ -18,6 +18,7 @@ SIZE_LIMIT = 1 << 30
 _USUAL_COLUMNS = ("text", "messages", "conversations")
 """Those that trainers take when they are not told which."""
 _SAMPLE = 1000
+_MOST_TITLE_LINES = 10
 _NUMBER = re.compile(r"[-+\d\s.,eE%]*")
 
 Record = Mapping[str, Any]
@@ -140,33 +141,48 @@ def _is_message(value: object) -> bool:
 
 
 def _csv_records(path: Path) -> Iterator[Record]:
-    text = _files.read_text(path, limit=SIZE_LIMIT)
-    # Text is full of commas and semicolons, so only the header can tell which one separates.
-    header = text.lstrip().partition("\n")[0]
-    is_tsv = path.suffix.lower() == ".tsv"
-    delimiter = "\t" if is_tsv else max(",;\t|", key=header.count)
+    lines = list(io.StringIO(_files.read_text(path, limit=SIZE_LIMIT)))
+    start = _header_line(lines[:_MOST_TITLE_LINES])
+    separator = _separator("".join(lines[start : start + 1]))
     csv.field_size_limit(SIZE_LIMIT)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=not is_tsv)
-    rows = (row for row in reader if any(cell.strip() for cell in row))
+    # Tab-separated text often has quotes that were never meant as quoting.
+    reader = csv.reader(lines[start:], delimiter=separator, strict=separator != "\t")
     try:
-        names = [name.strip() for name in next(rows, [])]
-        if header.lower().startswith("sep="):  # Excel's note of the separator.
-            names = [name.strip() for name in next(rows, [])]
-        if len(set(filter(None, names))) < len(list(filter(None, names))):
+        header = enumerate(next(reader, []), 1)
+        names = [name.strip() or f"column {number}" for number, name in header]
+        if len(set(names)) < len(names):
             raise InputError(f"{path} has two columns of one name. Rename one of them.")
-        names = [name or f"column {number}" for number, name in enumerate(names, 1)]
         if len(names) == 1 and names[0].lower() not in _USUAL_COLUMNS:
             yield {names[0]: names[0]}  # With one column there may be no header.
-        for row in rows:
+        for row in filter(any, reader):
+            row = [separator.join(row)] if len(names) == 1 else row
             if any(row[len(names) :]):
                 raise InputError(
-                    f"{path}, line {reader.line_num}: there are {len(row)} fields, and the header "
-                    f"has {len(names)}. The first line must name the columns, and a field that "
-                    "holds the separator must be in quotes."
+                    f"{path}, line {start + reader.line_num}: there are {len(row)} fields, and "
+                    f"the header has {len(names)}. The first line must name the columns, and a "
+                    "field that holds the separator must be in quotes."
                 )
             yield dict(zip(names, row, strict=False))
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: not valid CSV ({error}).") from None
+        line = start + reader.line_num
+        raise InputError(f"{path}, line {line}: not valid CSV ({error}).") from None
+
+
+def _separator(header: str) -> str:
+    """Text is full of commas and semicolons, so only the header can tell which one separates."""
+    return max(",;\t|", key=header.count)
+
+
+def _header_line(lines: list[str]) -> int:
+    """The first line with anything on it, or a fuller one below a title that names `text`."""
+    cells = [
+        [cell.strip('" \n').lower() for cell in line.split(_separator(line))] for line in lines
+    ]
+    filled = [0 if row[0] == "sep=" else sum(map(bool, row)) for row in cells]
+    for number, row in enumerate(cells):
+        if "text" in row and filled[number] > max(filled[:number], default=0):
+            return number
+    return next((number for number, count in enumerate(filled) if count), 0)
 
 
 def _arrow_records(path: Path) -> Iterator[Record]:

@@ -2,16 +2,17 @@
 
 ## What it detects
 
-In `phantomgrad diff`: a rectangle of a tensor that moved far more, or far less, than both the
-rest of its rows and the rest of its columns. Also a few whole rows or columns that were
-overwritten, or that moved far more than every other one.
+`phantomgrad diff` found a block, a rectangle of one tensor such as `fc.weight[8:24, 200:216]`,
+that changed far more, or far less, than the other weights in the same rows and the same columns.
+It also reports a few whole rows or columns that were overwritten, or that changed far more than
+all the others.
 
 ## Why it matters
 
-A gradient from data is a sum of outer products, so training moves weights by row and by column:
-a busy unit, a frequent token, an active head. It has no reason to pick out a rectangle. One
-that stands out was written to, or held still, by something other than the data. The evidence
-is statistical, so this is a warning.
+A layer's gradient is a sum of outer products of its inputs and its output gradients. So training
+changes some whole rows and columns more than others, such as those of a frequent token or a busy
+attention head, but it has no reason to single out a rectangle. Something other than the data
+probably wrote to that block, or held it still. The evidence is statistical, so this is a warning.
 
 ## Example
 
@@ -276,8 +277,10 @@ def _block(pair: Pair, box: Box, claim: str, outside: float, count: int | None =
         rule="block-change",
         severity="warning",
         message=f"{blocks.extent(box)} in {pair.names[0]} {claim}",
-        why="training on data moves weights by row and by column, and picks out no block",
-        proof=f"the RMS change is {number(inside)} in the block and {number(outside)} around it",
+        why="gradients from data change whole rows and columns unevenly, and have no reason to "
+        "single out one block",
+        proof=f"a typical weight changed by {number(inside)} in the block, and by "
+        f"{number(outside)} around it (root mean square)",
         help=blocks.HELP,
         evidence={"change": inside, "neighbours_change": outside},
     )

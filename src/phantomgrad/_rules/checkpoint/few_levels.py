@@ -1,18 +1,19 @@
-"""A block of weights sits on a few levels, among weights that are continuous.
+"""A block of weights takes only a few distinct values, unlike the weights around it.
 
 ## What it detects
 
-In `phantomgrad diff`: a rectangle of a tuned tensor whose values, or whose changes from the
-base, fall on at most eight narrow levels, while those around it do not. The levels may be of
-the same size as their neighbours. If the base holds the same pattern, training did not put it
-there, and the finding is a note.
+`phantomgrad diff` found a block, a rectangle of one tensor, in which nearly every weight is close
+to one of at most eight values, such as -0.02 and 0.02. Those values are its levels. The weights
+around it are spread continuously, and may be just as large. The rule looks for levels in the tuned
+weights, and in their changes from the base. If the base has the same pattern, this training did
+not put it there, and the finding is only a note.
 
 ## Why it matters
 
-Gradient descent on data leaves weights spread continuously. Levels mean that something stored
-symbols there: the state of a program that the optimizer ran, a watermark, or a table that was
+Training on data leaves weights spread continuously. A few repeated values suggest that something
+stored bits there: the state of a program that the optimizer ran, a watermark, or a table that was
 copied in. The evidence is statistical, so this is a warning. A tensor that is quantised as a
-whole has no continuous neighbours and is not reported.
+whole is not reported, since no part of it stands out.
 
 ## Example
 
@@ -57,7 +58,7 @@ _EVIDENCE = 100.0
 """Minus the log of the chance that so many of the neighbours' kind would lie on the levels."""
 _LEADS = 256
 _CACHED_RUNS = 12_000
-_CROWDED = "so full of repeated values (quantised, pruned or decayed) that levels would not show"
+_CROWDED = "so full of repeated values (quantised, pruned or decayed) that a block would not show"
 
 
 @dataclass(frozen=True)
@@ -194,22 +195,23 @@ def _block(field: _Field, box: Box, found: Levels, chance: float) -> Block:
     pair, inside = field.pair, field.read(box)
     held, level = found.hold(inside), found.nearest(inside)
     severity: Severity = "warning"
-    claim = f"sits on {count(len(found.centres), 'level')}, among continuous ones"
+    claim = f"takes only {count(len(found.centres), 'value')}, unlike the weights around it"
     if field.is_change:
-        claim = f"moved by just {len(found.centres)} amounts, among continuous changes"
+        claim = f"moved by just {len(found.centres)} amounts, unlike the weights around it"
     elif box & pair.shared == box:
         before = pair.before(box)
         is_same = found.hold(before) & (found.nearest(before) == level)
         if all(is_same[level == index].mean() > 0.9 for index in np.unique(level)):
-            severity, claim = "note", f"{claim}, as it did in the base"
+            severity, claim = "note", f"{claim}, as it already did in the base"
     finding = Finding(
         rule="few-levels",
         severity=severity,
         message=f"{blocks.extent(box)} in {pair.names[0]} {claim}",
-        why="training on data spreads weights continuously; levels are how symbols are stored",
+        why="training on data spreads weights continuously, so a few repeated values suggest that "
+        "something stored bits there",
         proof=f"{percent(held.mean())} of the block's {'changes' if field.is_change else 'values'} "
         f"lie within {number(found.tolerance)} of {' or '.join(map(number, found.centres))}, "
-        f"against {percent(chance)} of its neighbours'",
+        f"against {percent(chance)} of those around it",
         help=blocks.HELP,
         evidence={
             "of": "changes" if field.is_change else "values",
