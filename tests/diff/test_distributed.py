@@ -92,6 +92,13 @@ def test_one_ranks_shard_is_never_taken_for_the_whole(job):
     assert "only one rank's shard" in gaps(report)
 
 
+def test_trainers_folder_is_read_by_its_model(job):
+    shutil.copytree(job / "fsdp", "checkpoint-1/pytorch_model_fsdp_0")
+    for name in ("scheduler.pt", "training_args.bin"):
+        torch.save({}, f"checkpoint-1/{name}")
+    assert found(diff(job / "base.pt", "checkpoint-1")) == PLANTED
+
+
 def test_incomplete_folder_is_refused_with_its_cause(job):
     shutil.copytree(job / "fsdp", "copy")
     os.truncate("copy/__1_0.distcp", 1000)

@@ -88,6 +88,11 @@ def test_tensor_that_no_name_leads_to_is_unchecked(base):
     assert gaps(report) == "tuned.pt holds 1 tensor that no name leads to"
 
 
+def test_tensor_expanded_beyond_reason_is_unchecked(base):
+    file = pickled(base | {"huge": torch.ones(1).expand(1 << 30, 1 << 30)})
+    assert gaps(diff(file, file)) == "1 tensor is not dense floating point: huge"
+
+
 def test_cycle_in_a_checkpoint_ends(base, tuned):
     content = {"model": tuned}
     content["itself"] = content

@@ -227,8 +227,8 @@ def _block(pair: Pair, rows: Array, judge: _Judge, residue: float, unused: int) 
         "an output layer that shares the embedding's weights",
         proof=f"with those two effects taken out, a typical weight changed by "
         f"{wording.number(residue)} in row{'s' * (len(rows) > 1)} {wording.some(listed, 8)}, and "
-        f"by {wording.number(usual) if usual > 1e-20 else 0} in the median of all {unused:,} unused "
-        "rows (root mean square)",
+        f"by {wording.number(usual) if usual > 1e-20 else 0} in the median of all {unused:,} "
+        "unused rows (root mean square)",
         help="check that you gave all of the training data, and its tokenizer. If so, run the "
         "training script under `phantomgrad run` to find the line that writes these rows",
         evidence={

@@ -30,6 +30,12 @@ _HALF_PRECISION_NAMES = (
     "diffusion_pytorch_model.fp16.safetensors",
     "diffusion_pytorch_model.safetensors.index.fp16.json",
 )
+_FSDP_NAMES = (
+    distributed.INDEX,
+    # Accelerate, and so the Hugging Face Trainer, saves these beside the optimizer's state.
+    f"pytorch_model_fsdp_0/{distributed.INDEX}",
+    "pytorch_model_fsdp.bin",
+)
 _PIPELINE, _MODULES = "model_index.json", "modules.json"
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz")
 _OTHER_NAMES = (
@@ -114,7 +120,7 @@ def read_json(path: Path) -> Any:
 
 
 def _entry_file(folder: Path) -> Path | None:
-    for name in (*_USUAL_NAMES, distributed.INDEX):
+    for name in (*_USUAL_NAMES, *_FSDP_NAMES):
         if (folder / name).is_file():
             return folder / name
     if any(folder.glob("*.distcp")):

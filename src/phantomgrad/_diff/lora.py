@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError
 
 from phantomgrad._diff import layouts, pairing
 from phantomgrad._diff.boxes import Array, Box
@@ -30,14 +29,16 @@ _FACTOR = re.compile(
 _WRAPPING = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save\.[^.]+)\.")
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """The other initialisations, such as PiSSA, also rewrite the base."""
-_VARIANTS = re.compile(r"use_\w+|(?!eva|runtime|megatron)\w+_config|layer_replication")
+_VARIANTS = re.compile(
+    r"use_(?!rslora|dora)\w+|(?!eva|runtime|megatron)\w+_config|layer_replication"
+)
+"""Options under which the merged weight may not be what `_Merged` computes."""
 _STRIP = 1 << 20
 
 
-class _Config(BaseModel):
+@dataclass(frozen=True)
+class _Config:
     """`adapter_config.json`, with PEFT's defaults."""
-
-    model_config = ConfigDict(extra="allow")
 
     peft_type: str = "LORA"
     r: int = 8
@@ -55,12 +56,6 @@ class _Config(BaseModel):
             return None
         alpha = _lookup(self.alpha_pattern, module, self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
-
-    def variants(self) -> list[str]:
-        """The options under which the merged weight is not what `_Merged` computes."""
-        extra = self.model_extra or {}
-        names = [name for name, value in extra.items() if value and _VARIANTS.fullmatch(name)]
-        return names + ["init_lora_weights"] * (self.init_lora_weights not in _PLAIN_INITS)
 
 
 def _lookup(patterns: Mapping[re.Pattern[str], float] | None, module: str, default: float) -> float:
@@ -136,13 +131,20 @@ def _read_config(path: Path) -> tuple[_Config | None, str]:
     """The configuration, or else why the adapter cannot be merged."""
     if not path.exists():
         return None, f"its scale is in {path.name}, which is not beside it"
+    from pydantic import TypeAdapter, ValidationError  # It would slow the start of every diff.
+
+    options = layouts.read_json(path)
     try:
-        config = _Config.model_validate(layouts.read_json(path))
+        config = TypeAdapter(_Config).validate_python(options)
     except ValidationError as errors:
         error = errors.errors()[0]
         field = "".join(f"{part}: " for part in error["loc"][:1])
         raise InputError(f"{path} is not a PEFT configuration: {field}{error['msg']}.") from None
-    others = config.variants() if config.peft_type == "LORA" else [config.peft_type]
+    others = [name for name, value in options.items() if value and _VARIANTS.fullmatch(name)]
+    if config.init_lora_weights not in _PLAIN_INITS:
+        others.append("init_lora_weights")
+    if config.peft_type != "LORA":
+        others = [config.peft_type]
     if others:
         return None, (
             f"it uses {', '.join(others)}, and phantomgrad merges only LoRA, rsLoRA and DoRA. "

@@ -25,6 +25,8 @@ from phantomgrad._diff.tensors import (
 from phantomgrad._report import wording
 
 _DEPTH = 64
+_MOST_EXPANDED = 1 << 26
+"""Elements of a tensor that repeats its storage. A few bytes could otherwise take days to read."""
 _STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",
@@ -165,6 +167,8 @@ class _Finder:
         last = first + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         if math.prod(shape) and (last + 1) * ITEM_SIZES[dtype] > storage.size:
             raise ValueError("a tensor is larger than its storage")
+        if math.prod(shape) > max(storage.size, _MOST_EXPANDED):
+            return unreadable()
         offset = storage.offset + first * ITEM_SIZES[dtype]
         return stored_at(storage.path, offset, dtype, shape, strides, storage.is_big_endian)
 
