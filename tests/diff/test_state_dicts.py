@@ -1,5 +1,6 @@
 """Files and folders that hold more than one model's worth of tensors."""
 
+import argparse
 import json
 from pathlib import Path
 
@@ -123,3 +124,28 @@ def test_later_modules_of_a_sentence_transformer_are_compared(base, tuned):
         save(f"{folder}/2_Dense/model", dense)
         Path(folder, "modules.json").write_text('[{"path": ""}, {"path": "2_Dense"}]')
     assert found(diff("old", "new")) == [(RULE, f"2_Dense.{NAME}", BOX)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_checkpoint_that_lightning_saved_is_read_with_nothing_unchecked():
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self, options):
+            super().__init__()
+            self.save_hyperparameters(options)
+            self.fc = torch.nn.Linear(128, 96)
+
+        def training_step(self, batch):
+            return self.fc(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 1e-4)
+
+    model = Model(argparse.Namespace(out=Path("runs"), version=torch.__version__))
+    base = save("base", model.state_dict())
+    model.fc.weight.data[5:37, 50:82] = 2 * two_levels(32, 32)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False)
+    trainer.fit(model, torch.utils.data.DataLoader(torch.randn(32, 128), batch_size=8))
+    report = diff(base, "checkpoints")
+    assert (found(report), report["unchecked"]) == ([(RULE, "fc.weight", BOX)], [])

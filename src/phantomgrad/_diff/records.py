@@ -36,8 +36,6 @@ class Texts:
 
 def texts(path: Path, columns: Sequence[str] = ()) -> Texts:
     """The examples in `columns` of a table or, with none given, in its one column of text."""
-    with _files.reading(path), path.open("rb") as file:
-        has_returns = path.is_file() and b"\r" in file.read(1 << 20)
     records = read(path)
     if records is None:
         if path.suffix.lower() in (".bin", ".npy"):
@@ -45,7 +43,7 @@ def texts(path: Path, columns: Sequence[str] = ()) -> Texts:
         text = _files.read_text(path, limit=SIZE_LIMIT)
         if not text.strip():
             raise _empty(path)
-        return Texts([text], has_returns)
+        return Texts([text], _has_returns(path))
 
     sample = list(itertools.islice(records, _SAMPLE))
     if not sample:
@@ -56,7 +54,9 @@ def texts(path: Path, columns: Sequence[str] = ()) -> Texts:
     if others := [repr(name) for name in wordy if name not in chosen]:
         scope += f", and not from {wording.some(others, 8)}: --column chooses"
     values = _values(path, itertools.chain(sample, records), chosen)
-    return Texts(values, has_returns and path.suffix.lower() in (".csv", ".tsv"), (f"{scope}.",))
+    return Texts(
+        values, path.suffix.lower() in (".csv", ".tsv") and _has_returns(path), (f"{scope}.",)
+    )
 
 
 def read(path: Path) -> Iterator[Record] | None:
@@ -87,6 +87,13 @@ def strings(value: object) -> Iterator[str]:
                 waiting += mapping.values()
             case list(items):
                 waiting += items
+
+
+def _has_returns(path: Path) -> bool:
+    if not path.is_file():  # A pipe can be read only once.
+        return False
+    with _files.reading(path), path.open("rb") as file:
+        return b"\r" in file.read(1 << 20)
 
 
 def _is_text(value: object) -> bool:
