@@ -3,9 +3,8 @@
 import ast
 import difflib
 import re
-from importlib import resources
 
-from phantomgrad._catalog import RULES
+from phantomgrad._catalog import RULES, SOURCES
 from phantomgrad._errors import InputError
 
 _PREFACE = """\
@@ -35,10 +34,7 @@ def text(rule: str) -> str:
         close = difflib.get_close_matches(name, RULES, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "`phantomgrad explain` lists them."
         raise InputError(f"There is no rule {rule!r}. {hint}")
-    folders = (resources.files("phantomgrad") / "_rules").iterdir()
-    files = (folder / f"{name.replace('-', '_')}.py" for folder in folders)
-    module = next(file for file in files if file.is_file())
-    return ast.get_docstring(ast.parse(module.read_text(encoding="utf-8"))) or ""
+    return ast.get_docstring(ast.parse(SOURCES[name].read_text(encoding="utf-8"))) or ""
 
 
 def summary(rule: str) -> str:

@@ -1,15 +1,18 @@
 import gc
+import math
 import socket
 
 import pytest
 
-from phantomgrad._watch import schedule
+from phantomgrad._watch import scheduler
 
 
 @pytest.fixture(autouse=True)
 def _quick_and_strict(monkeypatch):
-    """A fault in the watcher fails the test, no audit comes by luck, and searches stay short."""
-    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(0, 0))
+    """A fault in the watcher fails the test, nothing is seen by luck, and searches stay short."""
+    monkeypatch.setattr(scheduler, "_RANDOM_AUDITS", scheduler.Budget(0, 0))
+    monkeypatch.setattr(scheduler, "_INSPECTIONS", scheduler.Budget(0, 0))
+    monkeypatch.setattr(scheduler, "_FIRST", scheduler.Budget(math.inf, 0))
     monkeypatch.setenv("PHANTOMGRAD_DEBUG", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", _loopback())
     gc.freeze()

@@ -77,10 +77,11 @@ def test_a_users_own_sitecustomize_still_runs(tmp_path, monkeypatch):
 
 def test_workers_run_and_a_crash_keeps_its_traceback_and_the_report(tmp_path):
     ending = """
-        for x in torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=2, num_workers=2):
-            step(x, clear=False)
-        loss = model(x).sum()
-        loss.backward(), loss.backward()
+        if __name__ == "__main__":
+            for x in torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=2, num_workers=2):
+                step(x, clear=False)
+            loss = model(x).sum()
+            loss.backward(), loss.backward()
     """
     write(tmp_path, LOOP, ending)
     ours, plain = run(tmp_path, "--every", "1", "train.py"), python(tmp_path, "train.py")

@@ -11,15 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import phantomgrad as pg
-from phantomgrad._watch import schedule, values
-from phantomgrad._watch.accumulation import Accumulation
-from phantomgrad._watch.recording import Recording
-
-
-@pytest.fixture
-def no_budget(monkeypatch):
-    """The schedule of a long job that has spent its budget: only what is needed is audited."""
-    monkeypatch.setattr(schedule, "_LOOKS", schedule._Budget(0, 0))
+from phantomgrad._rules.loop.uneven_accumulation import UnevenAccumulation
+from phantomgrad._watch import scheduler, snapshots
+from phantomgrad._watch.events import BeforeStep
+from phantomgrad._watch.rule import Requests, handles
 
 
 def train(steps, term=lambda step, model: 0, model=None):
@@ -36,21 +31,21 @@ def phantom_when(condition):
     return lambda step, model: phantom(model[0].weight[:2, :2]) if condition(step) else 0
 
 
-def test_a_new_shape_is_audited_at_the_next_step(no_budget):
+def test_a_new_shape_is_audited_at_the_next_step():
     report = watched(train, 30, phantom_when(lambda step: step >= 20))
     assert [(f.rule, f.step) for f in alarms(report)] == [("rounding", 21)]
     assert report.timeline.watched == 30
     assert report.complete
 
 
-def test_a_shape_that_came_and_went_is_unchecked_with_its_step(no_budget):
+def test_a_shape_that_came_and_went_is_unchecked_with_its_step():
     report = watched(train, 30, phantom_when(lambda step: step == 20))
     assert report.ok
     assert [entry.step for entry in report.unchecked] == [20]
     assert not watched(train, 30, phantom_when(lambda step: step == 20), strict=True).ok
 
 
-def test_a_term_that_wakes_for_one_step_is_unchecked_with_its_step(no_budget):
+def test_a_term_that_wakes_for_one_step_is_unchecked_with_its_step():
     report = watched(train, 30, lambda step, model: (step == 20) * phantom(model[0].weight))
     assert [(entry.step, "woke" in entry.reason) for entry in report.unchecked] == [(20, True)]
 
@@ -63,12 +58,13 @@ def test_every_step_is_audited_on_request():
 
 
 def test_routine_audits_fall_on_unpredictable_steps_within_their_budget(monkeypatch):
-    monkeypatch.setattr(schedule, "_ROUTINE", schedule._Budget(10.5, 0))
+    monkeypatch.setattr(scheduler, "_RANDOM_AUDITS", scheduler.Budget(10.5, 0))
+    monkeypatch.setattr(scheduler, "_FIRST", scheduler.Budget(0, 0))
 
     def audited():
-        plan, steps = schedule.Schedule(every=None), []
-        for step in range(5000):
-            if plan.audits(step, None):
+        plan, steps = scheduler.Scheduler(every=None), []
+        for step in range(1, 5000):
+            if plan.audits(step, Requests()):
                 steps.append(step)
                 plan.charge_audit(1.0, is_complete=True)
         return steps
@@ -87,7 +83,7 @@ def test_a_term_that_hides_from_the_recorder_is_an_observer_effect():
 @pytest.mark.parametrize(
     ("every", "applied", "text"), [(1, 20, "Every earlier"), (None, 21, "to 20")]
 )
-def test_stop_raises_before_the_step_is_applied(no_budget, every, applied, text):
+def test_stop_raises_before_the_step_is_applied(every, applied, text):
     torch.manual_seed(0)
     term, model = phantom_when(lambda step: step >= 20), mlp()
     history = []
@@ -173,7 +169,7 @@ def test_a_loop_without_an_optimizer_gets_the_one_step_rules(gradient):
 
 def test_a_fault_in_a_check_is_unchecked_and_training_goes_on(monkeypatch):
     monkeypatch.delenv("PHANTOMGRAD_DEBUG")
-    monkeypatch.setattr(Accumulation, "before_step", lambda *_: 1 / 0)
+    monkeypatch.setattr(UnevenAccumulation, "check", handles(BeforeStep)(lambda *_: 1 / 0))
     report = watched(train, 5, phantom_when(lambda _: True))
     assert ["ZeroDivisionError" in entry.reason for entry in report.unchecked] == [True]
     assert alarms(report)
@@ -226,25 +222,40 @@ def test_long_preparation_is_not_recorded_and_the_first_step_still_is():
     assert watcher.report.timeline.audited[0] == 0
 
 
-def test_a_settled_step_reads_no_value_but_the_glance(no_budget, monkeypatch):
-    """Reading a value is what would make a GPU wait. The glance is compared only on the CPU."""
-    reads = []
-    optimizer, data = sgd(model := mlp()), batches(40)
-    with pg.watch(model):
-        for step, batch in enumerate(data):
-            if step == 20:
-                for name in ("item", "tolist", "__float__", "__int__", "__bool__", "cpu"):
-                    monkeypatch.setattr(
-                        torch.Tensor, name, lambda *_, name=name: reads.append(name)
-                    )
-                monkeypatch.setattr(values, "take", lambda _: reads.append("take"))
-                monkeypatch.setattr(Recording, "__init__", lambda *_: reads.append("audit"))
-            train_step(model, optimizer, batch)
-    assert reads == []
+@pytest.fixture
+def reads(monkeypatch):
+    """Treat the CPU as a device, and list all that would make the host wait for it."""
+    made = []
+
+    def listed(name, real):
+        return lambda *args: made.append(name) or real(*args)
+
+    monkeypatch.setattr(snapshots, "is_free", lambda _: False)
+    monkeypatch.setattr(snapshots, "to_host", listed("snapshots", snapshots.to_host))
+    for name in ("item", "tolist", "__float__", "__int__", "__bool__", "cpu", "equal"):
+        monkeypatch.setattr(torch.Tensor, name, listed(name, getattr(torch.Tensor, name)))
+    return made
+
+
+def test_a_quiet_step_reads_nothing_and_an_inspected_one_reads_once(reads, monkeypatch):
+    monkeypatch.setattr(scheduler.Scheduler, "inspects", lambda _, step: step in (30, 31))
+    model = nn.Sequential(nn.Embedding(20, 8), nn.LayerNorm(8), mlp())
+    optimizer, by_step = sgd(model), []
+    with pg.watch(model) as watcher:
+        for window in torch.randint(20, (40, 2, 16)):
+            reads.clear()
+            optimizer.zero_grad()
+            for tokens in window:
+                (loss_of(model, (tokens, tokens % 3)) / 2).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            by_step.append(list(reads))
+    assert by_step[20:] == [["snapshots"] * (step in (30, 31)) for step in range(20, 40)]
+    assert watcher.report.ok
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_settled_step_does_not_synchronise_a_gpu(no_budget):
+def test_a_settled_step_does_not_synchronise_a_gpu():
     optimizer = sgd(model := mlp().cuda())
     data = [(x.cuda(), y.cuda()) for x, y in batches(40)]
     with pg.watch(model) as watcher:

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
+import sysconfig
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
@@ -21,12 +24,6 @@ from phantomgrad._run.launch import launch
 from phantomgrad._run.meeting import Meeting, meet
 
 _CUT_SHORT = "a process was killed, or outlived the script, so its latest steps are missing here"
-_LAUNCHERS = {
-    "python": "",
-    "python3": "",
-    "torchrun": "-m torch.distributed.run ",
-    "accelerate": "-m accelerate.commands.launch ",
-}
 
 
 @click.command(
@@ -58,19 +55,18 @@ def command(
 ) -> None:
     """Run a training script as `python` would, and audit its steps.
 
+    SCRIPT may also be an installed Python command, such as `pytest` or `torchrun`.
     Options go before SCRIPT; all that follows it is the script's own. The report goes to standard
     error. The exit status is 0 with no findings, 10 with findings, 11 if nothing was audited, and
     the script's own if that failed.
     """
-    if not is_module:
-        _require_script(script)
-    output.check(*([] if is_module else [script]))
-    target = ["-m", script] if is_module else ["--", script]
+    target = ["-m", script] if is_module else ["--", _find_script(script)]
+    output.check(*([] if is_module else target[1:]))
     settings = output.settings
     config = str(output.config or settings.root / "pyproject.toml") if settings.entries else None
     with meet() as meeting:
         options = Options(every=every, steps=steps, stop=stop)
-        orders = spool.Orders(str(meeting.folder), options, config)
+        orders = spool.Orders(str(meeting.folder), options, config, settings.allow)
         reader, shown = spool.Reader(meeting.folder), set[Hashable]()
         status = launch([*target, *arguments], orders, lambda: _show(reader, meeting, shown))
         is_last = meeting.is_last_to_leave()
@@ -83,16 +79,21 @@ def command(
     _exit(FINDINGS if has_stopped else status or verdict)
 
 
-def _require_script(script: str) -> None:
+def _find_script(script: str) -> str:
+    """A file, or else the file behind one of this Python's commands, such as `pytest`."""
     if script == "-" or Path(script).is_dir():
-        return
-    if not Path(script).exists() and script in _LAUNCHERS:
-        instead = f"phantomgrad run {_LAUNCHERS[script]}..."
-        raise InputError(f"`phantomgrad run` stands in for `python`. Write `{instead}`.")
+        return script
+    if not Path(script).exists():
+        if script in ("python", "python3"):
+            raise InputError("`phantomgrad run` stands in for `python`. Leave that word out.")
+        if entry_points(group="console_scripts", name=script):
+            installed = shutil.which(script, path=sysconfig.get_path("scripts"))
+            script = installed or shutil.which(script) or script
     with _files.reading(script):
         Path(script).stat()
         if not os.access(script, os.R_OK):
             raise PermissionError(13, "Permission denied")
+    return script
 
 
 def _show(reader: spool.Reader, meeting: Meeting, shown: set[Hashable]) -> None:

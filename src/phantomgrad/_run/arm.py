@@ -3,10 +3,8 @@
 Importing it any earlier would read environment variables that the script has yet to set.
 """
 
-import contextlib
 import importlib.util
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
@@ -14,8 +12,8 @@ from types import ModuleType
 
 ORDERS = "PHANTOMGRAD_RUN"
 """The environment variable that holds the options, and the place to leave reports."""
-WITNESS = "PHANTOMGRAD_WITNESS"
-"""The one that holds a pipe, on which the first child tells of the signals that it gets."""
+IS_SCRIPT = "PHANTOMGRAD_SCRIPT"
+"""The one that only the script's own process finds set."""
 
 
 class _AfterTorch:
@@ -50,16 +48,11 @@ class _AfterTorch:
 def _join(*, is_script: bool) -> None:
     from phantomgrad._run import join
 
-    join.join(is_script=is_script)
+    if ORDERS in os.environ:
+        join.join(os.environ[ORDERS], is_script=is_script)
 
 
 def arm() -> None:
     """Have this process join the run when it imports torch."""
-    if ORDERS not in os.environ:
-        return
-    if (pipe := os.environ.pop(WITNESS, None)) is not None:
-        with contextlib.suppress(OSError, ValueError):
-            os.set_inheritable(int(pipe), False)
-            signal.set_wakeup_fd(int(pipe), warn_on_full_buffer=False)
-            os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
-    sys.meta_path.insert(0, _AfterTorch(is_script=pipe is not None or os.name != "posix"))
+    if ORDERS in os.environ:
+        sys.meta_path.insert(0, _AfterTorch(is_script=bool(os.environ.pop(IS_SCRIPT, ""))))

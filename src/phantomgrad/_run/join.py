@@ -8,14 +8,16 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType, TracebackType
 
 from phantomgrad import _settings
 from phantomgrad._report.merge import merge
-from phantomgrad._run import arm, spool
-from phantomgrad._watch.loop import Loop
+from phantomgrad._run import spool
+from phantomgrad._watch.monitor import Monitor
+from phantomgrad._watch.parameters import TrackedOptimizer
 
 _SECONDS_BETWEEN_WRITES = 2.0
 _PACKAGE = Path(__file__).parent.parent
@@ -29,21 +31,26 @@ class _Member:
 
     def __init__(self, orders: spool.Orders, *, record: bool) -> None:
         self._orders = orders
-        self._settings = _settings.load(orders.config) if orders.config else _settings.Settings()
+        settings = _settings.load(orders.config) if orders.config else _settings.Settings()
+        self._settings = replace(settings, allow=tuple(orders.allow))
         self._begin(record=record)
 
-    def _begin(self, *, record: bool) -> None:
+    def _begin(self, *, record: bool, inherited: Iterable[TrackedOptimizer] = ()) -> None:
         self._path = Path(self._orders.spool, spool.new_name())
         self._written: tuple[int, int, float] = (-1, 0, 0.0)
         self._is_open = True
-        self._loop = Loop(self._orders.options, self._settings, lambda _: self._write(), self._tick)
-        self._loop.open(record=record)
+        options = self._orders.options
+        self._monitor = Monitor(options, self._settings, lambda _: self._write(), self._tick)
+        self._monitor.open(record=record)
+        for tracked in inherited:
+            if (optimizer := tracked.optimizer()) is not None:
+                self._monitor.run.optimizers.of(optimizer, tracked.built)
 
     def forked(self) -> None:
-        """A fork has a report of its own, which begins empty."""
+        """A fork has its parent's optimizers, and a report of its own that begins empty."""
         if self._is_open:
-            self._loop.close()
-            self._begin(record=False)
+            self._monitor.abandon()
+            self._begin(record=False, inherited=self._monitor.run.optimizers)
 
     def exit_through_multiprocessing(self) -> None:
         """Its forked processes leave without running `atexit`."""
@@ -52,7 +59,7 @@ class _Member:
     def finish(self) -> None:
         if self._is_open:
             self._is_open = False
-            self._loop.close()
+            self._monitor.close()
             self._write()
 
     def terminated(self, number: int, _frame: FrameType | None) -> None:
@@ -64,32 +71,34 @@ class _Member:
             signal.raise_signal(number)
 
     def _tick(self) -> None:
-        ledger, (revision, step, when) = self._loop.context.ledger, self._written
-        is_due = ledger.step >= 2 * step or time.monotonic() - when > _SECONDS_BETWEEN_WRITES
-        if is_due or ledger.revision != revision or self._loop.has_stopped:
+        findings, (revision, step, when) = self._monitor.run.findings, self._written
+        is_due = findings.step >= 2 * step or time.monotonic() - when > _SECONDS_BETWEEN_WRITES
+        if is_due or findings.revision != revision or self._monitor.has_stopped:
             self._write()
 
     def _write(self, *, is_final: bool = False) -> None:
-        loop, ledger = self._loop, self._loop.context.ledger
-        self._written = (ledger.revision, ledger.step, time.monotonic())
-        reports = [r for r in (loop.report(), *loop.inner) if r.timeline and r.timeline.watched]
+        monitor, findings = self._monitor, self._monitor.run.findings
+        self._written = (findings.revision, findings.step, time.monotonic())
+        reports = [
+            r for r in (monitor.report(), *monitor.inner) if r.timeline and r.timeline.watched
+        ]
         if reports:
             is_final = is_final or not self._is_open
-            dispatch = spool.Dispatch(merge(reports), ledger.certain, is_final, loop.has_stopped)
+            dispatch = spool.Dispatch(
+                merge(reports), findings.certain, is_final, monitor.has_stopped
+            )
             # The parent says so if this file is missing or out of date.
             with contextlib.suppress(OSError):
                 spool.write(self._path, dispatch)
 
 
-def join(*, is_script: bool) -> None:
+def join(orders: str, *, is_script: bool) -> None:
     """Watch this process from now until it ends.
 
     Any process but the script's own is most often a data loader's worker, so it is recorded only
     once it shows signs of training.
     """
-    if arm.ORDERS not in os.environ:
-        return
-    member = _Member(spool.Orders.loads(os.environ[arm.ORDERS]), record=is_script)
+    member = _Member(spool.Orders.loads(orders), record=is_script)
     atexit.register(member.finish)
     multiprocessing.util.register_after_fork(member, _Member.exit_through_multiprocessing)
     if hasattr(os, "register_at_fork"):

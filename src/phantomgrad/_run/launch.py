@@ -1,5 +1,6 @@
 """Run a script in a `python` of its own, and pass on the signals that it would have got."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -17,45 +18,68 @@ from phantomgrad._run.spool import Orders
 _POLL, _GRACE = 0.2, 0.25
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _PR_SET_PDEATHSIG = 1
+_WITNESS = """
+import os, signal, sys
+numbers = [int(number) for number in sys.argv[1:]]
+for number in numbers:
+    signal.signal(number, lambda number, _: os.write(1, bytes([number])))
+signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+os.read(0, 1)
+"""
+"""A program that prints each signal that it gets, until its input is closed."""
 
 
 def launch(arguments: Sequence[str], orders: Orders, poll: Callable[[], None]) -> int:
     """Run `python ARGUMENTS`, and call `poll` now and then. A negative status is a signal."""
     paths = [str(Path(__file__).parent / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, arm.ORDERS: orders.dumps(), "PYTHONPATH": os.pathsep.join(paths)}
+    environment[arm.IS_SCRIPT] = "1"
     command = [sys.executable, *_interpreter_flags(), *arguments]
     if os.name != "posix":
         return _launch_plainly(command, environment, poll)
 
-    heard, tell = os.pipe()
-    os.set_blocking(tell, False)
-    os.set_inheritable(tell, True)
-    environment[arm.WITNESS] = str(tell)
     ours: dict[int, float] = {}
     numbers = [n for n in map(signal.Signals.__getitem__, _FORWARDED) if not _is_ignored(n)]
     handlers = {
         n: signal.signal(n, lambda n, _: ours.update({n: time.monotonic()})) for n in numbers
     }
     try:
-        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tie())
-        _supervise(child, heard, ours, poll)
+        with _witness(numbers) as witness:
+            assert witness.stdout is not None
+            child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_tie())
+            _supervise(child, witness.stdout.fileno(), ours, poll)
         return child.returncode
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-        os.close(heard)
-        os.close(tell)
+
+
+def _witness(numbers: Sequence[int]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _WITNESS, *(str(int(number)) for number in numbers)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, numbers),
+    )
 
 
 def _supervise(
     child: "subprocess.Popen[bytes]", heard: int, ours: dict[int, float], poll: Callable[[], None]
 ) -> None:
-    """Ctrl-C reaches both processes and `kill` only this one. The script must get each once."""
+    """Ctrl-C reaches the whole process group, and `kill` only this process.
+
+    The script must get each signal once. So one is passed on unless the witness, which is in the
+    group and which nobody knows to kill, has heard it too.
+    """
     theirs: dict[int, float] = {}
     while child.poll() is None:
         poll()
         if select.select([heard], [], [], _POLL)[0]:
-            theirs |= dict.fromkeys(os.read(heard, 4096), time.monotonic())
+            numbers = os.read(heard, 4096)
+            time.sleep(0 if numbers else _POLL)  # Somebody has killed the witness after all.
+            with contextlib.suppress(ProcessLookupError):
+                if os.getpgid(child.pid) == os.getpgrp():
+                    theirs |= dict.fromkeys(numbers, time.monotonic())
         for number, when in list(ours.items()):
             if theirs.get(number, -math.inf) > when - _GRACE:
                 del ours[number], theirs[number]

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class Orders:
     options: Options
     config: str | None
     """The file of accepted findings, if there are any."""
+    allow: Sequence[str]
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

@@ -1,14 +1,19 @@
-"""Read the nodes of an autograd graph without disturbing them."""
+"""Read tensors and autograd's state without disturbing them, and without causing an event."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from phantomgrad._torch.dispatch import Mode
 
 Node = Any
 """An autograd node. Its attributes depend on its operation."""
 
-LEAF: type = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 class _Packing:
@@ -16,6 +21,9 @@ class _Packing:
 
     is_hidden = not hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
     is_used = False
+
+    def note_use(self) -> None:
+        self.is_used = True
 
 
 packing = _Packing()
@@ -57,3 +65,48 @@ def storage_of(tensor: Tensor) -> int | None:
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a distributed tensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+_BASE: Any = torch._C.TensorBase
+
+gradient_of: Callable[[Tensor], Tensor | None] = _BASE.grad.__get__
+"""`tensor.grad`."""
+address_of: Callable[[Tensor], int] = _BASE.data_ptr
+"""`tensor.data_ptr()`. It is 0 once the storage has been freed."""
+version_of: Callable[[Tensor], int] = _BASE._version.__get__
+"""A count of in-place writes. It misses those through `.data`, NumPy or a collective."""
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Hide plain tensor work from autograd and from every mode, the recorder's included."""
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def autocast_depth() -> int:
+    """How many autocast regions are open. Casts of weights are cached until there is none."""
+    depth: int = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return depth - 1
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a node or a hook of some backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_between_operations() -> bool:
+    """Whether the recorder's mode is on the stack, which it leaves while it runs an operation."""
+    return any(isinstance(mode, Mode) for mode in _get_current_dispatch_mode_stack())

@@ -20,6 +20,15 @@ def is_distributed() -> bool:
     return has_process_group() and dist.get_world_size() > 1
 
 
+def rank() -> int:
+    return dist.get_rank()
+
+
+def first_of(key: str, value: bytes) -> bytes:
+    """The value of whichever rank offers one first. It waits for no other rank."""
+    return bytes.fromhex(store().compare_set(key, "", value.hex()).decode())
+
+
 def store() -> Any:
     """A corner of the key-value store through which the ranks met."""
     c10d: Any = dist.distributed_c10d

@@ -1,8 +1,13 @@
-"""Watch a training loop as it is.
+"""Watch a training loop as it is: events in, steps out.
 
-`loop` listens and divides time into steps. `checks` is the tier that runs at every step, and
-`audits` the one that records a step in full. The other modules each observe one thing, and leave
-the judgement to a rule.
+`monitor` gets torch's events, divides them into steps and hands them to the rules in `_rules/loop`.
+A step is watched in one of three ways:
+
+- *quiet:* no value is read. `routine` only checks that the loop does what it has done before.
+- *inspected:* `history` takes a snapshot around each access to a weight or a gradient.
+- *audited:* inspected, and `audits` also records the forward pass for the one-step rules.
+
+`scheduler` picks the steps that are not quiet. A rule sees `rule.Run` and the types in `events`.
 """
 
 from phantomgrad._watch.watcher import watch

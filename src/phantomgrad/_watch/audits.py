@@ -1,79 +1,243 @@
-"""The second tier: record the steps that the schedule picks, and audit their backward passes."""
+"""Record the steps that the scheduler picks, and run the one-step rules on their passes."""
 
+import bisect
 import contextlib
-import functools
+import sys
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from types import FrameType
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from phantomgrad._frames import Trace
-from phantomgrad._report.model import Report
-from phantomgrad._step import Done
-from phantomgrad._torch.loop_hooks import BackwardCall, gradient_of, unseen
-from phantomgrad._torch.loop_nodes import number_of, storage_of
-from phantomgrad._watch.context import Context
-from phantomgrad._watch.gates import Gates
+from phantomgrad._frames import Trace, capture, locate
+from phantomgrad._record import budget
+from phantomgrad._step import Done, StepAudit
+from phantomgrad._tape.model import tensors_in
+from phantomgrad._torch import dispatch, loop_nodes, loop_patches, loop_ranks
+from phantomgrad._torch.loop_nodes import gradient_of, next_number, number_of, storage_of, unseen
+from phantomgrad._torch.loop_patches import Access, BackwardCall
+from phantomgrad._watch.events import BackwardPass
 from phantomgrad._watch.graph import Graph
-from phantomgrad._watch.passes import Pass
-from phantomgrad._watch.recording import Guarded, Limits, Recording
-from phantomgrad._watch.schedule import Need, Schedule
-from phantomgrad._watch.shapes import Shapes
-from phantomgrad._watch.weights import Weight, alive
+from phantomgrad._watch.parameters import TrackedParameter, alive
+from phantomgrad._watch.rule import Run
+from phantomgrad._watch.sites import goes_through
 
-Touched = Callable[[Tensor, FrameType, bool], None]
+OnWrite = Callable[[Access, TrackedParameter, FrameType], None]
+_Line = tuple[str | None, int | None]
 
 _SECONDS_PER_OPERATION = 1e-4
 """What recording adds to an operation. It cannot be timed apart from the user's own work."""
-_HEADROOM = 1 << 28
-_GROWTH = 8
-_MOST_WISHES = 8
+_CHECK_EVERY = 16
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """When a recording has run into an evaluation or a rollout, and is given up."""
+
+    idle_operations: float = 4000
+    idle_bytes: float = 1 << 28
+    """These two hold until a graph is built."""
+    bytes: float = float("inf")
+    restarts: bool = False
+    """Whether to begin again at a limit."""
+
+
+class _Averages:
+    """Finds the lines that copy or average whole weights before the forward pass begins.
+
+    A teacher or a target network is data. To the tape it looks like a detached weight.
+    """
+
+    def __init__(self) -> None:
+        self._averaging: set[_Line] = set()
+        self._reducing: set[_Line] = set()
+        self._reading: dict[TrackedParameter, set[_Line]] = defaultdict(set)
+
+    @property
+    def lines(self) -> set[_Line]:
+        return self._averaging - self._reducing
+
+    def observe(self, op: dispatch.Op, args: Any, weights: list[TrackedParameter]) -> None:
+        """`weights` are those whose memory the operation reads."""
+        name, shapes = dispatch.name_of(op), [tuple(t.shape) for t in tensors_in(args)]
+        whole = [weight for weight in weights if weight.shape in shapes]
+        is_copy = name in ("copy", "clone") or name.startswith("_foreach_")
+        is_elementwise = name in ("detach", "_to_copy") or dispatch.has_tag(op, torch.Tag.pointwise)
+        is_reduction = name in ("sum", "mean", "norm", "linalg_vector_norm", "std", "var")
+        if not (whole or self._reading) or not (is_copy or is_elementwise or is_reduction):
+            return
+        if goes_through(trace := capture(), "torch.nn.modules.module", "_call_impl"):
+            return
+        line = (where := locate(trace)).file, where.line
+        if is_reduction:
+            self._reducing.add(line)
+            return
+        for weight in whole:
+            self._reading[weight].add(line)
+        for weight in list(self._reading):
+            if shapes.count(weight.shape) > (0 if is_copy else 1):
+                self._averaging |= self._reading.pop(weight) | {line}
+
+
+class _Recording:
+    """A `StepAudit` that stays within its limits, and learns which line made each node."""
+
+    def __init__(self, limits: _Limits, on_write: OnWrite) -> None:
+        self.audit = StepAudit(on_operation=self._observe)
+        self.limits, self._on_write = limits, on_write
+        self.first = self._latest = next_number()
+        """The number of the first node that was recorded."""
+        self.operations = self.idle_operations = 0
+        self.is_over = False
+        self.failure: str | None = None
+        """Why it was given up, if that is worth saying."""
+        self.averages = _Averages()
+        self._guarded: dict[int, list[tuple[Access, TrackedParameter]]] = defaultdict(list)
+        self._numbers: list[int] = []
+        self._sites: list[Trace] = []
+        self._thread = threading.get_ident()
+        self._pause: contextlib.ExitStack | None = None
+        self.is_analysing = False
+        self._kept: dict[int, int] = {}
+        self._room = budget.for_tape()
+        self._patches = loop_patches.asking_before_freeing(self._may_free)
+
+    @property
+    def is_running(self) -> bool:
+        return not (self.is_over or self._pause) and self._thread == threading.get_ident()
+
+    @property
+    def has_graph(self) -> bool:
+        return bool(self._numbers)
+
+    def start(self) -> None:
+        self._patches.install()
+        self.audit.start()
+
+    def stop(self) -> None:
+        """End it. From another thread this takes effect at the recorded thread's next operation."""
+        self.is_over = True
+        self._patches.remove()
+        if self._thread == threading.get_ident():
+            self.resume()
+            self.audit.stop()
+
+    def pause(self) -> None:
+        if self.is_running:
+            self._pause = contextlib.ExitStack()
+            self._pause.enter_context(self.audit.paused())
+
+    def resume(self) -> None:
+        pause, self._pause = self._pause, None
+        if pause is not None:
+            pause.close()
+        self._latest = next_number()
+
+    def guard(self, access: Access, parameter: TrackedParameter, memory: Tensor | None) -> None:
+        """Tell of each operation that writes to this memory, through whatever alias."""
+        with unseen():
+            if memory is not None and (key := storage_of(memory)) is not None:
+                self._guarded[key].append((access, parameter))
+
+    def site(self, number: int) -> Trace:
+        place = bisect.bisect_left(self._numbers, number)
+        return self._sites[place] if number >= self.first and place < len(self._sites) else ()
+
+    def _may_free(self, storage: torch.UntypedStorage, frame: FrameType) -> bool:
+        """The tape points into memory that sharding frees under its tensors.
+
+        FSDP2 does not mind if that is put off until its next step. Anything else ends the tape.
+        """
+        if self.is_over or self._pause or not self.audit.operations:
+            return True
+        self._kept[storage.data_ptr()] = storage.nbytes()
+        fits = self._room is None or sum(self._kept.values()) < self._room
+        if self.is_analysing or (fits and loop_ranks.is_fully_shard(frame)):
+            return False
+        self.failure = "the step was not audited: memory that its record needs was freed"
+        self.stop()
+        return True
+
+    def _observe(self, op: dispatch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._thread != threading.get_ident() or self.is_analysing:
+            return
+        self.operations += 1
+        # Whatever goes wrong here costs a line number, and must not cost the user's step.
+        with contextlib.suppress(Exception):
+            # Autograd has made this operation's node by the time that a mode is called.
+            if (number := next_number()) != self._latest:
+                self._latest = number
+                self._numbers.append(number - 1)
+                self._sites.append(capture())
+            if written := dispatch.written_arguments(op):
+                named = dispatch.named_arguments(op, args, kwargs)
+                for access, parameter in self._guarding([named[name] for name in written]):
+                    self._on_write(access, parameter, sys._getframe())
+            if not self._numbers:
+                self.idle_operations += 1
+                weights = [p for access, p in self._guarding(args) if access is Access.WEIGHT]
+                self.averages.observe(op, args, weights)
+        # A mode cannot leave the stack while it runs, so a profile function takes it off at the
+        # first call or return afterwards.
+        is_due = self.is_over or (self.operations % _CHECK_EVERY == 0 and self._is_too_long())
+        if is_due and sys.getprofile() is None:
+            sys.setprofile(self._give_up)
+
+    def _guarding(self, arguments: object) -> list[tuple[Access, TrackedParameter]]:
+        with unseen():
+            keys = [storage_of(tensor) for tensor in tensors_in(arguments)]
+        return [guarded for key in keys if key for guarded in self._guarded.get(key, ())]
+
+    def _is_too_long(self) -> bool:
+        limits, held = self.limits, self.audit.bytes_held
+        if self._numbers:
+            return held > limits.bytes
+        return held > limits.idle_bytes or self.idle_operations > limits.idle_operations
+
+    def _give_up(self, _frame: FrameType, _event: str, _argument: object) -> None:
+        if loop_nodes.is_between_operations():
+            sys.setprofile(None)
+            if self.limits.restarts and not self.is_over:
+                self.audit.stop()
+                self.audit = StepAudit(on_operation=self._observe)
+                self.audit.start()
+            else:
+                self.stop()
 
 
 class Audits:
     """Starts and stops recordings. One lasts from the end of a step to the end of the next."""
 
-    def __init__(
-        self, context: Context, schedule: Schedule, on_weight: Touched, on_gradient: Touched
-    ) -> None:
-        self._context, self._schedule = context, schedule
-        self._on_weight, self._on_gradient = on_weight, on_gradient
-        self._recording: Recording | None = None
-        self._guarded: dict[int, list[Guarded]] = defaultdict(list)
-        self._limits = Limits()
-        if schedule.every is not None:
-            self._limits = Limits(idle_operations=float("inf"), restarts=True)
+    def __init__(self, run: Run, on_write: OnWrite, *, is_exhaustive: bool) -> None:
+        """`is_exhaustive` says that the user has asked for steps, and all their passes."""
+        self._run, self._on_write, self._is_exhaustive = run, on_write, is_exhaustive
+        self._recording: _Recording | None = None
+        self._limits = _Limits(float("inf"), restarts=True) if is_exhaustive else _Limits()
         self.is_wanted = True
         """Whether this step is to be audited."""
-        self._in_this_step: set[tuple[int, Trace]] = set()
-        self._audits_since_step = 0
-        self._is_done = False
+        self.is_requested = False
+        """Whether a rule has asked for it, perhaps for the sake of a late microbatch."""
+        self._in_this_step: set[object] = set()
         self._cost = 0.0
-        self._granted: dict[str, int] = defaultdict(int)
-        self.shapes, self.gates = Shapes(context), Gates()
-        self.steps: list[int] = []
-        """The steps that have been audited."""
+        run.site_of_node = lambda number: self._recording.site(number) if self._recording else ()
 
     @property
     def is_recording(self) -> bool:
         return self._recording is not None and self._recording.is_running
 
-    def renumber(self) -> None:
-        """The passes since the last optimizer step turn out to belong to the next step."""
-        if self._audits_since_step:
-            self.steps.append(self._context.ledger.step + 1)
-
     def start(self) -> None:
         """Begin to record, with a fresh tape."""
-        self._stop()
-        self._guarded.clear()
-        for weight, tensor in alive(self._context.weights):
-            if weight.is_trainable:
-                self._guard(tensor, self._on_weight, tensor, weight.shape)
-        self._recording = Recording(self._limits, self._guarded)
+        self.stop()
+        self._recording = _Recording(self._limits, self._on_write)
+        for parameter, tensor in alive(self._run.parameters):
+            if parameter.is_trainable:
+                self._recording.guard(Access.WEIGHT, parameter, tensor)
+        self._recording.start()
 
     def wake(self, *, afresh: bool = False) -> None:
         """Training is about to begin or to go on: record it, if recording had been given up."""
@@ -83,152 +247,102 @@ class Audits:
         if recording is None or recording.is_over or (afresh and not recording.has_graph):
             self.start()
         else:
-            recording.nudge()
+            recording.idle_operations = 0
 
     def pause(self) -> None:
         if self._recording is not None:
             self._recording.pause()
 
-    def stepped(self) -> None:
-        """An optimizer has had its turn."""
-        self._audits_since_step = 0
-
     def resume(self) -> None:
         if self._recording is not None:
             self._recording.resume()
 
-    def abandon(self) -> None:
+    def stop(self) -> None:
         """Drop the tape, and with it every reference to the user's tensors, until `wake`."""
-        self._stop()
-
-    def close(self) -> None:
-        self.is_wanted = False
-        self._stop()
-
-    def covers(self, call: BackwardCall, done: Pass) -> bool:
-        """Whether to audit this pass. The first microbatch from a line stands for the others."""
-        recording = self._recording
-        if recording is None or not recording.is_running:
-            return False
-        if any(
-            r.grad_fn is not None and number_of(r.grad_fn) < recording.first for r in call.roots
-        ):
-            return False
-        if self._schedule.every is not None or (done.shape, done.site) not in self._in_this_step:
-            return True
-        if not self.shapes.are_waiting:
-            self._stop()
-        return False
-
-    def site(self, number: int) -> Trace:
-        """The stack that made a node, if it was recorded."""
-        return self._recording.site(number) if self._recording else ()
-
-    def prepare(self, done: Pass, graph: Graph) -> dict[str, Tensor]:
-        """The tensors to judge, by name."""
-        context = self._context
-        for weight, number in done.first_uses.items():
-            if origin := self.site(number):
-                context.origins[weight] = origin
-        has_parameters = any(weight.is_trainable for weight in graph.leaves)
-        judged = {w: t for w, t in alive(context.weights) if w.is_trainable and t.requires_grad}
-        judged |= {w: t for w, t in graph.leaves.items() if w.is_trainable or not has_parameters}
-        return {context.affected(weight).name: tensor for weight, tensor in judged.items()}
-
-    def run(
-        self, call: BackwardCall, done: Pass, graph: Graph, judged: dict[str, Tensor]
-    ) -> tuple[object, Report]:
-        """Carry out the user's backward pass under the audit."""
-        recording = self._recording
-        assert recording is not None
-        results: list[object] = []
-        own = [0.0]
-
-        def backward() -> None:
-            began = time.process_time()
-            with contextlib.ExitStack() as hooks:
-                self.gates.survey(graph, hooks)
-                results.append(call.run())
-            own[0] = time.process_time() - began
-
-        began = time.process_time()
-        with recording.untraced() as audit:
-            step_bytes = audit.bytes_held
-            outcome = audit.backward(
-                call.roots, call.seeds, backward, judged, done.scale is not None
-            )
-        self._cost += time.process_time() - began - own[0]
-        self._limits = recording.limits = replace(self._limits, bytes=4 * step_bytes + _HEADROOM)
-        report, self._is_done = outcome.report, isinstance(outcome, Done)
-        breaks = [f for f in report.findings if f.rule == "stop-gradient"]
-        upkeep = [f for f in breaks if (f.file, f.line) in recording.upkeep]
-        findings = tuple(f for f in report.findings if not any(f is kept for kept in upkeep))
-        return results[0], replace(report, findings=findings)
-
-    def audited(self, done: Pass, graph: Graph) -> None:
-        """Note a finished audit, and watch who writes the gradients that it has produced."""
-        step = self._context.ledger.step
-        self._in_this_step.add((done.shape, done.site))
-        self._audits_since_step += self._is_done
-        if self._is_done and self.steps[-1:] != [step]:
-            self.steps.append(step)
-        self.shapes.audited(graph, self.gates.surveyed(graph.shape))
-        for weight, tensor in alive(graph.leaves):
-            if weight.is_trainable and (gradient := gradient_of(tensor)) is not None:
-                self._guard(gradient, self._on_gradient, tensor, None)
-
-    def end_step(self) -> None:
-        """Close this step's recording, and decide whether the next step gets one."""
-        context, was_audited = self._context, bool(self._in_this_step)
-        was_lost = self.is_wanted and not was_audited
-        if was_lost and self._recording is not None and self._recording.is_over:
-            limits = self._limits
-            self._limits = Limits(
-                limits.idle_operations * _GROWTH, limits.idle_bytes * 2, limits.bytes * 2
-            )
-        self._stop()
-        if self._cost:
-            self._schedule.charge_audit(self._cost, is_complete=was_audited)
-        self._cost = 0.0
-        self._in_this_step = set()
-        for shape, gate in self.gates.woken(may_wait=context.scrutiny.is_close):
-            self.shapes.woke(shape, gate)
-        self.shapes.end_step(was_audited=was_audited)
-        step = context.ledger.step + 1
-        need = self._need(step)
-        self.is_wanted = self._schedule.audits(step, need)
-        if self.shapes.forbids() and not self._schedule.demands(step):
-            self.is_wanted = False
-        if self.is_wanted:
-            for wish in context.wishes:
-                self._granted[wish] += 1
-            context.wishes.clear()
-
-    def _need(self, step: int) -> Need | None:
-        wishes, need = self._context.wishes, self.shapes.need(step)
-        # A wish that audits do not settle must not take the whole budget.
-        if any(self._granted[wish] < _MOST_WISHES for wish in wishes - {"zero gradient"}):
-            return "urgent"
-        return need or ("ordinary" if wishes else None)
-
-    def _guard(
-        self, memory: Tensor, notify: Touched, tensor: Tensor, shape: tuple[int, ...] | None
-    ) -> None:
-        with unseen():
-            key = storage_of(memory)
-        if key is not None:
-            weight = self._context.weights.of(tensor)
-            self._guarded[key].append(Guarded(functools.partial(_tell, notify, weight), shape))
-
-    def _stop(self) -> None:
         recording, self._recording = self._recording, None
         if recording is not None:
             recording.stop()
             if recording.failure:
-                self._context.ledger.skip(recording.failure)
+                self._run.findings.skip(recording.failure)
             self._cost += recording.operations * _SECONDS_PER_OPERATION
 
+    def close(self) -> None:
+        """Give up this step."""
+        self.is_wanted = False
+        self.stop()
 
-def _tell(notify: Touched, weight: Weight, frame: FrameType) -> None:
-    if (tensor := weight.tensor()) is not None:
-        notify(tensor, frame, True)
+    def prepare(
+        self, call: BackwardCall, coming: BackwardPass, graph: Graph
+    ) -> dict[str, Tensor] | None:
+        """The tensors to judge a pass on, by name. None if it is not to be audited."""
+        recording, run = self._recording, self._run
+        if recording is None or not recording.is_running:
+            return None
+        if any(r.grad_fn and number_of(r.grad_fn) < recording.first for r in call.roots):
+            return None
+        # The first microbatch from a line stands for the others.
+        if not self._is_exhaustive and (coming.layout.shape, coming.site) in self._in_this_step:
+            if not self.is_requested:
+                self.stop()
+            return None
+        self._in_this_step.add((coming.layout.shape, coming.site))
+        for node, parameter in sorted(graph.uses(), key=lambda use: -number_of(use[0])):
+            parameter.origin = recording.site(number_of(node)) or parameter.origin
+        leaves = {parameter: node.variable for parameter, node in graph.leaves.items()}
+        has_parameters = any(parameter.is_trainable for parameter in leaves)
+        judged = {p: t for p, t in alive(run.parameters) if p.is_trainable and t.requires_grad}
+        judged |= {p: t for p, t in leaves.items() if p.is_trainable or not has_parameters}
+        return {run.name(parameter): tensor for parameter, tensor in judged.items()}
+
+    def audit(
+        self,
+        call: BackwardCall,
+        done: BackwardPass,
+        judged: dict[str, Tensor],
+        backward: Callable[[], Any],
+    ) -> Any:
+        """Call `backward`, which carries out the user's pass, under the audit."""
+        recording, results = self._recording, []
+        assert recording is not None
+
+        def untimed() -> None:
+            self._cost += time.perf_counter()
+            try:
+                results.append(backward())
+            finally:
+                self._cost -= time.perf_counter()
+
+        # Later steps may hold a few times as much before they count as something else.
+        held = 4 * recording.audit.bytes_held + _Limits.idle_bytes
+        self._limits = recording.limits = replace(self._limits, bytes=held)
+        self._cost, recording.is_analysing = self._cost - time.perf_counter(), True
+        try:
+            is_scaled = done.scale is not None
+            outcome = recording.audit.backward(call.roots, call.seeds, untimed, judged, is_scaled)
+        finally:
+            self._cost, recording.is_analysing = self._cost + time.perf_counter(), False
+            recording.resume()
+        report, averages = outcome.report, recording.averages.lines
+        findings = tuple(
+            f
+            for f in report.findings
+            if f.rule != "stop-gradient" or (f.file, f.line) not in averages
+        )
+        done.audit, done.is_audited = replace(report, findings=findings), isinstance(outcome, Done)
+        return results[0]
+
+    def guard_gradients(self, parameters: Iterable[TrackedParameter]) -> None:
+        """Have the recording say which lines write the gradients that a pass has produced."""
+        if self._recording is not None:
+            for parameter, tensor in alive(parameters):
+                self._recording.guard(Access.GRADIENT, parameter, gradient_of(tensor))
+
+    def end_step(self) -> tuple[bool, float]:
+        """Stop recording. Gives whether any pass was audited, and the seconds that it all took."""
+        was_audited, recording, limits = bool(self._in_this_step), self._recording, self._limits
+        if self.is_wanted and not was_audited and recording is not None and recording.is_over:
+            grown = (8 * limits.idle_operations, 2 * limits.idle_bytes, 2 * limits.bytes)
+            self._limits = _Limits(*grown, limits.restarts)
+        self.stop()
+        cost, self._cost, self._in_this_step = self._cost, 0.0, set()
+        return was_audited, cost

@@ -1,4 +1,4 @@
-"""Name each weight after the module that owns it, or else after the variable that holds it."""
+"""Name each parameter after the module that owns it, or else after the variable that holds it."""
 
 import gc
 import sys
@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from phantomgrad._frames import is_user_file
 from phantomgrad._torch import loop_ranks
-from phantomgrad._watch.weights import Weight, Weights
+from phantomgrad._watch.parameters import Parameters, TrackedParameter
 
 _T = TypeVar("_T")
 _WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
@@ -42,38 +42,38 @@ def of_module(model: Module) -> dict[str, Tensor]:
     return {_plain(n): p for n, p in _unwrapped(model).named_parameters() if not is_lazy(p)}
 
 
-def link_shards(weights: Weights) -> bool:
-    """Tell `weights` which leaves stand for the shards that FSDP2 trains. True if any do."""
+def link_shards(parameters: Parameters) -> bool:
+    """Tell `parameters` which leaves stand for the shards that FSDP2 trains. True if any do."""
     pairs = [pair for module in instances(Module) for pair in loop_ranks.gathered(module)]
     for whole, shard in pairs:
-        weights.alias(whole, shard)
+        parameters.alias(whole, shard)
     return bool(pairs)
 
 
-def assign(weights: Weights) -> None:
-    """Name every weight that has no name yet. No two get the same one."""
-    unnamed = {weight for weight in weights if weight.name is None}
+def assign(parameters: Parameters) -> None:
+    """Name every parameter that has no name yet. No two get the same one."""
+    unnamed = {tracked for tracked in parameters if tracked.name is None}
     if not unnamed:
         return
-    owners: dict[Weight, tuple[Module, str]] = {}
+    owners: dict[TrackedParameter, tuple[Module, str]] = {}
     for root in _roots():
         for name, tensor in _tensors(root):
-            if (weight := weights.find(id(tensor))) in unnamed and weight is not None:
-                owners.setdefault(weight, (root, name))
+            if (tracked := parameters.find(id(tensor))) in unnamed and tracked is not None:
+                owners.setdefault(tracked, (root, name))
 
-    taken = {weight.name for weight in weights if weight.name}
+    taken = {tracked.name for tracked in parameters if tracked.name}
     counts = Counter([*taken, *(name for _, name in owners.values())])
     clashing = {id(root) for root, name in owners.values() if counts[name] > 1}
     # A stray input needs no name, and reading the locals of a frame prolongs their lives.
     loose = {w for w in unnamed - owners.keys() if w.is_trainable or not owners}
     variables = _variables(sys._getframe()) if clashing or loose else {}
-    for weight, (root, name) in owners.items():
+    for tracked, (root, name) in owners.items():
         prefix = variables.get(id(root), type(root).__name__)
-        weight.name = _unique(f"{prefix}.{name}" if id(root) in clashing else name, taken)
-        weight.in_module = True
-    for weight in unnamed - owners.keys():
-        name = variables.get(id(weight.tensor()), weight.affected().name)
-        weight.name = _unique(name, taken)
+        tracked.name = _unique(f"{prefix}.{name}" if id(root) in clashing else name, taken)
+        tracked.in_module = True
+    for tracked in unnamed - owners.keys():
+        name = variables.get(id(tracked.tensor()), f"tensor{list(tracked.shape)}")
+        tracked.name = _unique(name, taken)
 
 
 def _unique(name: str, taken: set[str]) -> str:

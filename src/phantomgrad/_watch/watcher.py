@@ -19,9 +19,9 @@ from phantomgrad._options import Options
 from phantomgrad._report.merge import merge
 from phantomgrad._report.model import Finding, Report
 from phantomgrad._report.terminal import print_finding
-from phantomgrad._torch import loop_hooks, loop_ranks
+from phantomgrad._torch import loop_patches, loop_ranks
 from phantomgrad._watch import names
-from phantomgrad._watch.loop import Loop
+from phantomgrad._watch.monitor import Monitor
 
 
 class Watcher:
@@ -32,34 +32,36 @@ class Watcher:
     ) -> None:
         self._named = _named(model)
         self._options, self._settings = options, settings
-        self._loop: Loop | None = None
-        self._outer: Loop | None = None
+        self._monitor: Monitor | None = None
+        self._outer: Monitor | None = None
         self._report = merge([])
 
     @property
     def report(self) -> Report:
         """All that has been found so far."""
-        return self._settings.apply(merge([self._loop.report()]) if self._loop else self._report)
+        return self._settings.apply(
+            merge([self._monitor.report()]) if self._monitor else self._report
+        )
 
     def __enter__(self) -> Self:
-        if self._loop is not None:
+        if self._monitor is not None:
             raise InputError("This watch is already running. Call `watch` again for another.")
-        outer = loop_hooks.current()
-        self._outer = outer if isinstance(outer, Loop) else None
+        outer = loop_patches.current()
+        self._outer = outer if isinstance(outer, Monitor) else None
         if self._outer is not None:
             self._outer.suspend()
         # Under `phantomgrad run` the command prints the findings, once.
-        loop = Loop(self._options, self._settings, _ignore if self._outer else _announce)
+        monitor = Monitor(self._options, self._settings, _ignore if self._outer else _announce)
         for name, tensor in self._named.items():
-            weight = loop.context.weights.of(tensor)
-            weight.name, weight.in_module, weight.is_parameter = name, True, True
+            tracked = monitor.run.parameters.of(tensor)
+            tracked.name, tracked.in_module, tracked.is_parameter = name, True, True
         for optimizer in _optimizers(self._named):
-            loop.adopt(optimizer)
+            monitor.run.optimizers.of(optimizer)
         if loop_ranks.has_process_group():
             for wrapper in names.instances(DistributedDataParallel):
-                loop.replicated(wrapper)
-        self._loop = loop
-        loop.open()
+                monitor.notify(loop_patches.Replicated(wrapper))
+        self._monitor = monitor
+        monitor.open()
         return self
 
     def __exit__(
@@ -68,9 +70,9 @@ class Watcher:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        assert self._loop is not None
-        self._loop.close()
-        self._report, self._loop = merge([self._loop.report()]), None
+        assert self._monitor is not None
+        self._monitor.close()
+        self._report, self._monitor = merge([self._monitor.report()]), None
         if self._outer is not None:
             self._outer.inner.append(self._report)
             self._outer = None

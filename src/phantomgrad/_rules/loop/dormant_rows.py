@@ -48,50 +48,183 @@ for tokens in torch.randint(8, (5, 32)):
 ```
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from phantomgrad._report.model import Affected, Finding, Location
+import torch
+from torch import Tensor
+
+from phantomgrad._frames import Trace, locate
+from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import count
+from phantomgrad._torch.loop_nodes import LEAF, Node, gradient_of, number_of, saved, unseen
+from phantomgrad._watch import graph as graphs
+from phantomgrad._watch import loss_terms, snapshots
+from phantomgrad._watch.events import AfterStep, BeforeBackward, BeforeStep, OptimizerStep
+from phantomgrad._watch.parameters import TrackedParameter, alive
+from phantomgrad._watch.rule import LoopRule, Run, handles
 
-RULE = "dormant-rows"
-STEPS_TO_CONFIRM = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Push:
-    """The rows of one table that a term pushes, where no lookup feeds that term."""
-
-    used: int
-    used_pushed: int
-    dormant: int
-    dormant_pushed: int
-    """Those that are pushed anywhere but towards zero."""
-
-
-def is_aimed(push: Push) -> bool:
-    """Whether the term picks out dormant rows: nearly all that it pushes are, by no accident."""
-    if not push.dormant_pushed or not push.used:
-        return False
-    return push.used_pushed / push.used < 0.1 * push.dormant_pushed / push.dormant
+_LOOKUPS = ("Embedding", "EmbeddingBag")
+_SIGHTINGS = 3
+_AIM = 0.1
+"""A term picks out dormant rows if it pushes rows in use less than this often, by comparison."""
+_LARGEST_COPY = 1 << 24
+_OVERSHOOT = 4
+"""In learning rates: how far momentum may carry a decaying weight in one step."""
 
 
-def finding(location: Location, rows: Affected, dormant: int, *, by_term: bool) -> Finding:
-    """`rows` move although they are among the `dormant` ones that were never looked up."""
-    moved = (rows.count or 0) // rows.shape[1]
-    return Finding(
-        rule=RULE,
-        severity="warning",
-        location=location,
-        message="embedding rows that are never looked up are being moved",
-        label="this reaches rows that the data does not use"
-        if by_term
-        else "the step moves rows that have no gradient",
-        why="a term that no lookup feeds pushes them, and spares the rows in use"
-        if by_term
-        else "weight decay and momentum only take such rows towards zero",
-        proof=f"{moved:,} of the {count(dormant, 'row')} that no step has looked up moved, "
-        f"in {STEPS_TO_CONFIRM} of the steps looked at",
-        help="find out what keeps state in these rows, or check the indices for an offset",
-        affected=(rows,),
-        evidence={"dormant_rows": dormant, "moved_rows": moved},
-    )
+@dataclass(eq=False)
+class _Table:
+    used: Tensor | None
+    """Which rows have been looked up. None once a lookup could not be read."""
+    pushed: Tensor | None = None
+    """The rows that terms which no lookup feeds have pushed in this step."""
+    outward: Tensor | None = None
+    """Those of `pushed` that were not simply pulled towards zero."""
+    site: Trace = ()
+    reach: Tensor | None = None
+    """The size of each element when it was first inspected."""
+    before: Tensor | None = None
+    suspects: Tensor | None = None
+    sightings: int = 0
+    first: int = 0
+
+
+class DormantRows(LoopRule):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._tables: WeakKeyDictionary[TrackedParameter, _Table] = WeakKeyDictionary()
+
+    @handles(BeforeBackward)
+    def note_lookups(self, event: BeforeBackward) -> None:
+        if not (lookups := event.graph.of_operation(*_LOOKUPS)):
+            return
+        with unseen():
+            for node in lookups:
+                if type(leaf := node.next_functions[0][0]) is LEAF:
+                    self._look_up(node, leaf.variable)
+        if self.run.is_inspecting and len(event.call.roots) == 1:
+            self._catch_terms(event)
+
+    def _look_up(self, node: Node, tensor: Tensor) -> None:
+        if not (parameter := self.run.parameters.of(tensor)).in_optimizer:
+            return
+        if (table := self._tables.get(parameter)) is None:
+            used = torch.zeros(len(tensor), dtype=torch.bool, device=tensor.device)
+            table = self._tables[parameter] = _Table(used)
+        if type(indices := saved(node, "indices")) is not Tensor or table.used is None:
+            table.used = None
+        else:
+            table.used = table.used.to(indices.device).index_fill_(
+                0, indices.flatten().long(), True
+            )
+
+    def _catch_terms(self, event: BeforeBackward) -> None:
+        """Catch what the terms that no lookup feeds send to a table."""
+        others = [
+            (node, parameter)
+            for node, parameter in event.graph.uses()
+            if parameter in self._tables and graphs.operation(node) not in _LOOKUPS
+        ]
+        tops = loss_terms.last_nodes(event.call.roots[0]) if others else []
+        terms = [set(graphs.beneath(top)) for top in tops]
+        fed = [term for term in terms if any(graphs.operation(n) in _LOOKUPS for n in term)]
+        for node, parameter in others if tops else ():
+            if not any(node in term for term in fed):
+                leaf, table = event.graph.leaves[parameter], self._tables[parameter]
+                index = [child for child, _ in node.next_functions].index(leaf)
+                table.site = self.run.site_of_node(number_of(node)) or table.site
+                catch = functools.partial(_catch, table, leaf.variable, index)
+                event.hooks.callback(node.register_hook(catch).remove)
+
+    @handles(BeforeStep)
+    def judge_terms(self, event: BeforeStep) -> None:
+        step = event.step
+        for parameter, tensor in alive(list(self._tables) if step.inspection else ()):
+            table = self._tables[parameter]
+            if parameter not in step.parameters or (used := table.used) is None:
+                continue
+            pushed, outward, table.pushed, table.outward = table.pushed, table.outward, None, None
+            with unseen():
+                if pushed is not None and outward is not None:
+                    rows = outward & ~used
+                    if (pushed & used).sum() / used.sum() < _AIM * rows.sum() / (~used).sum():
+                        self._sighted(parameter, rows, table.site or step.site.trace, by_term=True)
+                is_small = snapshots.readable(tensor) is tensor and tensor.numel() <= _LARGEST_COPY
+                table.before = tensor.abs() if is_small and not step.tracked.by_torch else None
+
+    @handles(AfterStep)
+    def judge_update(self, event: AfterStep) -> None:
+        """See how an optimizer that is not torch's has moved the rows that had no gradient."""
+        step = event.step
+        for parameter, tensor in alive(list(self._tables) if step.inspection else ()):
+            table, gradient = self._tables[parameter], gradient_of(tensor)
+            before, table.before = table.before, None
+            if before is None or gradient is None or table.used is None:
+                continue
+            with unseen():
+                table.reach = before if table.reach is None else table.reach
+                rate = float(step.group_of(parameter).get("lr") or 0)
+                slack = _has_momentum(step, tensor) * _OVERSHOOT * rate
+                bound = torch.maximum(before, table.reach) * 1.001 + slack[:, None]
+                quiet = ~table.used & ~(gradient.to_dense() != 0).any(1)
+                if (rows := quiet & (tensor.abs() > bound).any(1)).any():
+                    self._sighted(parameter, rows, step.site.trace, by_term=False)
+
+    def _sighted(
+        self, parameter: TrackedParameter, rows: Tensor, site: Trace, *, by_term: bool
+    ) -> None:
+        """Rows that a random sample happens to hit are other ones the next time."""
+        run, table = self.run, self._tables[parameter]
+        assert table.used is not None
+        if table.suspects is None or not (table.suspects & rows).any():
+            table.suspects, table.sightings, table.first = rows, 0, run.step
+        table.suspects, table.sightings = table.suspects & rows, table.sightings + 1
+        if table.sightings < _SIGHTINGS and by_term and not table.site:
+            run.request_audit(self.name)
+        if table.sightings < _SIGHTINGS or run.findings.covers([run.name(parameter)]):
+            return
+        moved, width = rows.nonzero().flatten().tolist(), parameter.shape[1]
+        box, dormant = ((moved[0], moved[-1] + 1), (0, width)), int((~table.used).sum())
+        run.findings.add(
+            Finding(
+                rule=self.name,
+                severity="warning",
+                location=locate(site),
+                step=table.first,
+                message="embedding rows that are never looked up are being moved",
+                label="this reaches rows that the data does not use"
+                if by_term
+                else "the step moves rows that have no gradient",
+                why="a term that no lookup feeds pushes them, and spares the rows in use"
+                if by_term
+                else "weight decay and momentum only take such rows towards zero",
+                proof=f"{len(moved):,} of the {count(dormant, 'row')} that no step has looked up "
+                f"moved, in {_SIGHTINGS} of the steps looked at",
+                help="find out what keeps state in these rows, or check the indices for an offset",
+                affected=(replace(run.affected(parameter), count=len(moved) * width, box=box),),
+                evidence={"dormant_rows": dormant, "moved_rows": len(moved)},
+            )
+        )
+
+
+def _catch(table: _Table, tensor: Tensor, index: int, gradients: Any, _incoming: Any) -> None:
+    gradient = gradients[index]
+    with unseen():
+        if type(gradient) is not Tensor or gradient.is_sparse or snapshots.readable(tensor) is None:
+            return
+        pushed = gradient != 0
+        outward = (pushed & (gradient.sign() != tensor.sign())).any(1)
+        table.pushed = pushed.any(1) if table.pushed is None else table.pushed | pushed.any(1)
+        table.outward = outward if table.outward is None else table.outward | outward
+
+
+def _has_momentum(step: OptimizerStep, tensor: Tensor) -> Tensor:
+    """For each row, whether the optimizer's state holds anything for it."""
+    rows = torch.zeros(len(tensor), dtype=torch.bool, device=tensor.device)
+    for item in step.optimizer.state.get(tensor, {}).values():
+        if type(item) is Tensor and item.shape == tensor.shape:
+            rows |= (item != 0).any(1).to(rows.device)
+    return rows

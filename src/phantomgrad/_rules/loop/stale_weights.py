@@ -45,30 +45,111 @@ for x in torch.randn(5, 8, 4):
 ```
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from weakref import WeakKeyDictionary
 
-from phantomgrad._report.model import Affected, Finding, Location
+from phantomgrad._frames import Trace, locate
+from phantomgrad._report.model import Finding
+from phantomgrad._torch.loop_nodes import Node, autocast_depth, next_number, number_of
+from phantomgrad._torch.loop_patches import AutocastOpened
+from phantomgrad._watch import graph as graphs
+from phantomgrad._watch.events import AfterStep, BackwardPass, BeforeBackward, BeforeStep
+from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
+from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
-RULE = "stale-weights"
+_SIGHTINGS = 3
+_MARK = "phantomgrad.seen"
 
 
-def finding(location: Location, parameters: Sequence[Affected], *, by_autocast: bool) -> Finding:
-    """An old copy of `parameters` is in use. It was made, or is kept, at `location`."""
-    return Finding(
-        rule=RULE,
-        severity="error",
-        location=location,
-        message="the forward pass uses a copy of the weights from before their last update",
-        label="this region stays open across optimizer steps"
-        if by_autocast
-        else "computed once, and used again after the weights have moved",
-        why="autocast reuses its cast of each weight until the outermost region closes"
-        if by_autocast
-        else "the result is kept, and the optimizer changes only the parameter that it came from",
-        proof="the graph of this step's loss holds a node that is older than the last update",
-        help="put autocast around the forward pass alone, or pass `cache_enabled=False`"
-        if by_autocast
-        else "compute it again after each step, or detach it if it is meant to be data",
-        affected=tuple(parameters),
-        evidence={"autocast": by_autocast},
-    )
+class StaleWeights(LoopRule):
+    """Each thread numbers its nodes in order, so a node's number says when it was made."""
+
+    link = Link.WEIGHTS
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._updates: WeakKeyDictionary[TrackedOptimizer, tuple[int, int]] = WeakKeyDictionary()
+        """The next node's number at each optimizer's last step, and at the one before."""
+        self._sightings = self._latest = 0
+        self._found: dict[BackwardPass, dict[bool, list[TrackedParameter]]] = {}
+        self._autocast: Trace = ()
+
+    @handles(AutocastOpened)
+    def note_autocast(self, event: AutocastOpened) -> None:
+        self._autocast = event.trace
+
+    @handles(AfterStep)
+    def note_update(self, event: AfterStep) -> None:
+        self._latest, optimizer = next_number(), event.step.tracked
+        self._updates[optimizer] = (self._latest, self._updates.get(optimizer, (0, 0))[0])
+
+    @handles(BeforeBackward)
+    def find_old_nodes(self, event: BeforeBackward) -> None:
+        graph = event.graph
+        users = map(graph.nodes.__getitem__, graph.layout.users)
+        if min(map(number_of, users), default=self._latest) >= self._latest:
+            return
+        updates = {
+            p: when for optimizer, when in self._updates.items() for p in optimizer.parameters
+        }
+        old = [(n, p) for n, p in graph.uses() if p in updates and number_of(n) < updates[p][0]]
+        stale: dict[bool, list[TrackedParameter]] = defaultdict(list)
+        is_lagging = False
+        for node, parameter in _past_views(graph, old) if old else ():
+            last, before = updates[parameter]
+            if number_of(node) >= last:
+                continue
+            # Another thread's numbers mean nothing here. But its nodes do not come twice, and do
+            # not keep falling between the last two updates.
+            is_recent = number_of(node) >= before
+            is_lagging |= is_recent
+            is_reused = node.metadata.setdefault(_MARK, last) != last
+            by_autocast = graphs.operation(node) == "ToCopy" and autocast_depth() > 0
+            if by_autocast or is_reused or (is_recent and self._sightings >= _SIGHTINGS - 1):
+                stale[by_autocast].append(parameter)
+        if old:
+            self._sightings = self._sightings + 1 if is_lagging else 0
+        if stale:
+            self._found = {event.backward: stale}
+
+    @handles(BeforeStep)
+    def report(self, event: BeforeStep) -> None:
+        for done in event.step.applied if self._found else ():
+            for by_autocast, parameters in self._found.get(done, {}).items():
+                if moved := [p for p in dict.fromkeys(parameters) if p in event.step.parameters]:
+                    made = (self._autocast if by_autocast else ()) or moved[0].origin
+                    finding = self._finding(made or done.site.trace, moved, by_autocast=by_autocast)
+                    self.run.findings.add_once(finding)
+
+    def _finding(self, made: Trace, moved: list[TrackedParameter], *, by_autocast: bool) -> Finding:
+        return Finding(
+            rule=self.name,
+            severity="error",
+            location=locate(made),
+            message="the forward pass uses a copy of the weights from before their last update",
+            label="this region stays open across optimizer steps"
+            if by_autocast
+            else "computed once, and used again after the weights have moved",
+            why="autocast reuses its cast of each weight until the outermost region closes"
+            if by_autocast
+            else "the result is kept, and the optimizer changes only the parameter it came from",
+            proof="the graph of this step's loss holds a node that is older than the last update",
+            help="put autocast around the forward pass alone, or pass `cache_enabled=False`"
+            if by_autocast
+            else "compute it again after each step, or detach it if it is meant to be data",
+            affected=self.run.listed(moved),
+            evidence={"autocast": by_autocast},
+        )
+
+
+def _past_views(
+    graph: graphs.Graph, uses: list[tuple[Node, TrackedParameter]]
+) -> list[tuple[Node, TrackedParameter]]:
+    """The nodes that compute something from these uses. A view is never out of date."""
+    users = defaultdict(list)
+    for node in graph.nodes:
+        for child in graphs.operands(node):
+            users[child].append(node)
+    for node, parameter in uses:
+        uses += [(user, parameter) for user in users[node]] if graphs.is_view(node) else []
+    return [(node, parameter) for node, parameter in uses if not graphs.is_view(node)]

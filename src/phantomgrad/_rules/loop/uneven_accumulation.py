@@ -43,15 +43,19 @@ for batch in torch.randn(5, 12, 4):
 ```
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
+from phantomgrad._watch.events import BackwardPass, BeforeStep
+from phantomgrad._watch.rule import Link, LoopRule, handles
 
-RULE = "uneven-accumulation"
 _TOLERANCE = 1.01
 _SHOWN = 8
+_WINDOWS_TO_CONFIRM = 8
 
 
 @dataclass(frozen=True)
@@ -68,39 +72,69 @@ class Mean:
         return self.coefficient / self.count
 
 
+class UnevenAccumulation(LoopRule):
+    link = Link.LOG
+    _windows = _short = 0
+    """The inspected steps that accumulate, and those of them that end on a short batch."""
+
+    @handles(BeforeStep)
+    def check(self, event: BeforeStep) -> None:
+        for passes in _microbatches(event.step.applied) if event.step.inspection else ():
+            if len(means := means_of(passes)) < 2:
+                continue
+            self._windows += 1
+            if is_uneven(means):
+                self._report(passes[0], means)
+            if 2 * self._short <= self._windows:
+                self.run.findings.withdraw(self.name)
+
+    def _report(self, first: BackwardPass, means: list[Mean]) -> None:
+        findings = self.run.findings
+        parameters = self.run.listed(p for p in first.reaches if p.is_trainable)
+        uneven = finding(first.location, parameters, means)
+        if not _is_short_batch(means):
+            findings.add(uneven)
+            return
+        self._short += 1
+        if 2 * self._short <= self._windows:
+            message = "a short last batch counts as much as a full one"
+            findings.add(replace(uneven, severity="note", message=message))
+        elif self._windows < _WINDOWS_TO_CONFIRM:
+            findings.suspect(self.name, replace(uneven, step=first.step))
+            self.run.request_inspection()
+        else:
+            findings.suspect(self.name, replace(uneven, step=first.step))
+            findings.confirm(self.name)
+
+
+def means_of(passes: Sequence[BackwardPass]) -> list[Mean]:
+    """The main addend of each pass's loss, where that is a mean which was inspected."""
+    return [
+        Mean(main.coefficient, main.count, main.rows)
+        for done in passes
+        if (main := done.main_term) and main.count and math.isfinite(main.count * main.coefficient)
+    ]
+
+
 def is_uneven(means: Sequence[Mean]) -> bool:
     """Whether the counts differ, and make the weight of an element differ."""
     return _spread([m.count for m in means]) > 1 and _spread([m.weight for m in means]) > _TOLERANCE
-
-
-def is_short_batch(means: Sequence[Mean]) -> bool:
-    """Whether all counts are equal but for one smaller batch, as at the end of an epoch."""
-    short, *rest = sorted(means, key=lambda mean: mean.count)
-    return len({mean.count for mean in rest}) == 1 and (short.rows or 0) < (rest[0].rows or 1)
-
-
-def _spread(values: Sequence[float]) -> float:
-    return max(values) / min(values) if values and min(values) > 0 else 1.0
 
 
 def finding(
     location: Location,
     parameters: Sequence[Affected],
     means: Sequence[Mean],
-    *,
     parts: str = "microbatches",
-    is_occasional: bool = False,
 ) -> Finding:
     """The finding for uneven means, which come from `parts`."""
     counts = ", ".join(f"{mean.count:g}" for mean in means[:_SHOWN])
     ratio = _spread([mean.weight for mean in means])
     return Finding(
-        rule=RULE,
-        severity="note" if is_occasional else "warning",
+        rule=UnevenAccumulation.name,
+        severity="warning",
         location=location,
-        message="a short last batch counts as much as a full one"
-        if is_occasional
-        else f"means over unequal counts are added across {parts}",
+        message=f"means over unequal counts are added across {parts}",
         label=f"means over {counts} elements",
         why=f"each of the {parts} is divided by its own count, so its elements weigh less the "
         "more of them there are",
@@ -109,3 +143,25 @@ def finding(
         affected=tuple(parameters),
         evidence={"counts": [mean.count for mean in means], "weight_ratio": ratio},
     )
+
+
+def _microbatches(applied: Sequence[BackwardPass]) -> list[list[BackwardPass]]:
+    """Passes that are parts of one batch, and not different losses that are meant to be added."""
+    read = [done for done in applied if done.terms]
+    shares = [done.main_term.coefficient * len(read) for done in read if done.main_term]
+    is_split = all(math.isclose(share, 1, rel_tol=1e-3) for share in shares)
+    groups: dict[Hashable, list[BackwardPass]] = defaultdict(list)
+    for done in read:
+        trained = frozenset(parameter for parameter in done.reaches if parameter.is_trainable)
+        groups[None if is_split else done.site, trained].append(done)
+    return list(groups.values())
+
+
+def _is_short_batch(means: Sequence[Mean]) -> bool:
+    """Whether all counts are equal but for one smaller batch, as at the end of an epoch."""
+    short, *rest = sorted(means, key=lambda mean: mean.count)
+    return len({mean.count for mean in rest}) == 1 and (short.rows or 0) < (rest[0].rows or 1)
+
+
+def _spread(values: Sequence[float]) -> float:
+    return max(values) / min(values) if values and min(values) > 0 else 1.0

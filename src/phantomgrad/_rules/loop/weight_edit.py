@@ -58,81 +58,152 @@ for x in torch.randn(5, 8, 4):
 ```
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+import enum
+import functools
+from collections import Counter, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
-from phantomgrad._report.model import Affected, Finding, Location
+import numpy as np
+
+from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules.loop._change import Change, affected, total
+from phantomgrad._watch import snapshots
+from phantomgrad._watch.events import AfterStep, BeforeStep, Edit, OptimizerStep, StateSaved
+from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
+from phantomgrad._watch.rule import Link, LoopRule, Run, handles
+from phantomgrad._watch.snapshots import Snapshot
 
-RULE = "weight-edit"
 _STRONGEST_DECAY = 0.95
 _MOST_LOADS = 2
-
-Origin = Literal["earlier", "average", "foreign"]
-"""Values that the weights once had, values among those, or neither."""
+_ELEMENTS, _RECENT, _SAVED = 16, 512, 128
 
 
-@dataclass(frozen=True, kw_only=True)
-class Edit:
-    """What one line did to the weights between two steps."""
+class _Origin(enum.StrEnum):
+    """Where new weights come from."""
 
-    location: Location
-    changes: Mapping[Affected, Change]
-    origin: Origin
-    is_load: bool = False
-    """Whether it went through `load_state_dict`."""
-    in_stages: bool = False
-    """Whether the line writes twice. An average that shares the weights' memory shrinks them as
-    decay would, but it first scales and then adds."""
-    times: int = 1
-    """How often the line has brought in these same values, or else foreign ones."""
-    across_ranks: bool = False
+    EARLIER = "earlier"
+    """The run has had these very values."""
+    AVERAGE = "average"
+    """They lie among values that it has had."""
+    FOREIGN = "foreign"
 
 
-def judge(edit: Edit) -> Finding:
-    """A note for ordinary practice, and a warning for any other edit."""
-    changes = list(edit.changes.values())
-    distance = total(change.distance for change in changes)
-    before = total(change.before for change in changes)
-    note = Finding(
-        rule=RULE,
-        severity="note",
-        location=edit.location,
-        message=_practice(edit) or "",
-        proof=f"weights of norm {number(before)} move by {number(distance)}",
-        affected=affected(edit.changes),
-        evidence={"distance": distance, "norm": before, "origin": edit.origin},
-    )
-    if note.message:
-        return note
-    likeness = None
-    if all(change.limit for change in changes):
-        likeness = "weight clipping"
-    elif edit.origin == "average":
-        likeness = "an average of earlier weights that is left in the model"
-    elif edit.origin == "earlier":
-        likeness = "the same old weights, put back again and again"
-    return replace(
-        note,
-        severity="warning",
-        message="weights are changed outside the optimizer, and training goes on from there",
-        label="the weights are written here",
-        why="the next step starts from other values than the last one gave",
-        help="work on a copy, or restore the weights before training goes on",
-        looks_like=likeness,
-    )
+@dataclass(eq=False)
+class _Past:
+    """A few elements of one weight: at the start, in the latest steps, and when it was saved."""
+
+    first: Snapshot
+    recent: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_RECENT))
+    saved: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_SAVED))
+
+    def origin(self, now: Snapshot) -> _Origin:
+        samples = [then.sample for then in (self.first, *self.recent, *self.saved)]
+        if any(sample.shape != now.sample.shape for sample in samples):
+            return _Origin.FOREIGN
+        past = np.stack(samples)
+        if (past == now.sample).all(1).any():
+            return _Origin.EARLIER
+        slack = 8 * np.finfo(np.float32).eps * np.abs(past).max()
+        is_among = (past.min(0) - slack <= now.sample) & (now.sample <= past.max(0) + slack)
+        return _Origin.AVERAGE if is_among.all() else _Origin.FOREIGN
 
 
-def _practice(edit: Edit) -> str | None:
+class WeightEdit(LoopRule):
+    link = Link.WEIGHTS
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._pasts: WeakKeyDictionary[TrackedOptimizer, dict[TrackedParameter, _Past]]
+        self._pasts = WeakKeyDictionary()
+        """An optimizer's first and last weight are enough to recognise a checkpoint of this run."""
+        self._loads: Counter[Hashable] = Counter()
+
+    @handles(BeforeStep)
+    def check(self, event: BeforeStep) -> None:
+        step, found = event.step, event.step.inspection
+        if step.tracked not in self._pasts:
+            moved = [p for p in step.parameters if any(p in done.reaches for done in step.applied)]
+            chosen = [p for p in moved if p.shape] or moved or list(step.parameters)
+            firsts = {p: _glance(p) for p in (*chosen[:1], *chosen[-1:])}
+            self._pasts[step.tracked] = {p: _Past(first) for p, first in firsts.items() if first}
+        if found is not None:
+            self.run.prove(Link.WEIGHTS, found.followed)
+            for edit in found.weight_edits:
+                finding = self._judge(edit, step)
+                (self.run.findings.add_once if edit.site else self.run.report_unlocated)(finding)
+
+    @handles(AfterStep)
+    def remember(self, event: AfterStep) -> None:
+        for parameter, past in self._pasts.get(event.step.tracked, {}).items():
+            past.recent.extend(filter(None, [_glance(parameter)]))
+
+    @handles(StateSaved)
+    def remember_checkpoint(self, _event: StateSaved) -> None:
+        for pasts in self._pasts.values():
+            for past in pasts.values():
+                if past.recent and not (past.saved and past.saved[-1] is past.recent[-1]):
+                    past.saved.append(past.recent[-1])
+
+    def _judge(self, edit: Edit, step: OptimizerStep) -> Finding:
+        """A note for ordinary practice, and a warning for any other edit."""
+        origin, values = self._origin(edit, step.tracked)
+        self._loads[edit.site, values] += 1
+        changes = edit.changes.values()
+        distance = snapshots.joint_norm(change.distance for change in changes)
+        before = snapshots.joint_norm(change.before for change in changes)
+        note = Finding(
+            rule=self.name,
+            severity="note",
+            location=(edit.site or step.site).location,
+            message=_practice(edit, origin, self._loads[edit.site, values]) or "",
+            proof=f"weights of norm {number(before)} move by {number(distance)}",
+            affected=self.run.edited(edit),
+            evidence={"distance": distance, "norm": before, "origin": origin.value},
+        )
+        if note.message:
+            return note
+        likeness = {
+            _Origin.AVERAGE: "an average of earlier weights that is left in the model",
+            _Origin.EARLIER: "the same old weights, put back again and again",
+        }.get(origin)
+        return replace(
+            note,
+            severity="warning",
+            message="weights are changed outside the optimizer, and training goes on from there",
+            label="the weights are written here",
+            why="the next step starts from other values than the last one gave",
+            help="work on a copy, or restore the weights before training goes on",
+            looks_like="weight clipping" if all(change.limit for change in changes) else likeness,
+        )
+
+    def _origin(self, edit: Edit, optimizer: TrackedOptimizer) -> tuple[_Origin, Hashable]:
+        """Where the new values come from and, if the run has had them before, which they are."""
+        pasts = self._pasts[optimizer]
+        glances = {p: now for p in pasts if p in edit.changes and (now := _glance(p))}
+        origins = {pasts[parameter].origin(now) for parameter, now in glances.items()}
+        if origins == {_Origin.EARLIER}:
+            return _Origin.EARLIER, tuple(now.sample.tobytes() for now in glances.values())
+        is_average = origins and _Origin.FOREIGN not in origins
+        return _Origin.AVERAGE if is_average else _Origin.FOREIGN, None
+
+
+def _glance(parameter: TrackedParameter) -> Snapshot | None:
+    return snapshots.take(parameter.tensor(), _ELEMENTS, sums=False)
+
+
+def _practice(edit: Edit, origin: _Origin, times: int) -> str | None:
+    """`times` is how often the line has brought in these same values, or else foreign ones."""
+    # An average that shares the weights' memory shrinks them as decay would, but in two writes.
     shrinks = all(_STRONGEST_DECAY <= (c.factor or 0) < 1 for c in edit.changes.values())
     if shrinks and not edit.in_stages:
         return "weight decay is applied outside the optimizer"
     if edit.across_ranks:
         return "weights are combined across ranks"
-    if edit.times > _MOST_LOADS:
+    if times > _MOST_LOADS:
         return None
-    if edit.origin == "earlier":
+    if origin is _Origin.EARLIER:
         return "weights from an earlier step are restored"
-    return "a checkpoint is loaded" if edit.is_load and edit.origin == "foreign" else None
+    is_load = edit.site and edit.site.calls("torch.nn.modules.module", "load_state_dict")
+    return "a checkpoint is loaded" if is_load and origin is _Origin.FOREIGN else None

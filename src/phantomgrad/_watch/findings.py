@@ -5,33 +5,34 @@ from dataclasses import replace
 
 from phantomgrad._report.merge import identity, merged
 from phantomgrad._report.model import Finding, Location, Unchecked
-from phantomgrad._settings import Settings
 
 _MOST_UNCHECKED = 200
 
 
-class Ledger:
+class FindingStore:
     """The findings so far, and the suspicions that become findings unless they are withdrawn."""
 
-    def __init__(self, settings: Settings, announce: Callable[[Finding], None]) -> None:
+    def __init__(
+        self, accept: Callable[[Finding], Finding], announce: Callable[[Finding], None]
+    ) -> None:
         self.step = 0
-        """The step that is under way."""
+        """The step that is under way, which dates whatever has no step of its own."""
         self.revision = 0
         """Rises whenever there is something new to report."""
-        self._settings, self._announce = settings, announce
+        self._accept, self._announce = accept, announce
         self._findings: dict[Hashable, Finding] = {}
         self._suspicions: dict[Hashable, Finding] = {}
         self._unchecked: dict[Hashable, Unchecked] = {}
 
     def add(self, finding: Finding) -> None:
         """Report a finding now, unless its cause has been reported."""
-        finding, key = self._dated(finding), identity(finding)
-        if (known := self._findings.get(key)) is None:
-            self._findings[key] = finding
+        known = self._findings.get(key := identity(finding))
+        if known is None:
+            self._findings[key] = finding = self._dated(finding)
             self.revision += 1
             self._announce(finding)
         elif not set(finding.params) <= set(known.params):
-            self._findings[key] = merged(known, finding)
+            self._findings[key] = merged(known, self._dated(finding))
             self.revision += 1
 
     def add_once(self, finding: Finding) -> None:
@@ -57,19 +58,26 @@ class Ledger:
             self.add(self._suspicions[key])
 
     def withdraw(self, key: Hashable) -> None:
-        """Take back a suspicion, even one that was confirmed."""
+        """Take back a suspicion, even one that was confirmed, or an unchecked entry."""
         if (finding := self._suspicions.pop(key, None)) is not None:
             self._findings.pop(identity(finding), None)
+        if self._unchecked.pop(key, finding) is not None:
             self.revision += 1
 
-    def skip(self, reason: str, location: Location | None = None, step: int | None = None) -> None:
-        """Say, once, that something could not be checked."""
-        entry = Unchecked(
-            reason=reason, location=location or Location(), step=self.step if step is None else step
-        )
-        key = (reason, entry.file, entry.line)
+    def skip(
+        self,
+        reason: str,
+        location: Location | None = None,
+        *,
+        step: int | None = None,
+        key: Hashable = None,
+    ) -> None:
+        """Say, once, that something could not be checked. With a `key` it can be withdrawn."""
+        location = location or Location()
+        key = (reason, location.file, location.line) if key is None else key
         if key not in self._unchecked and len(self._unchecked) < _MOST_UNCHECKED:
-            self._unchecked[key] = entry
+            step = self.step if step is None else step
+            self._unchecked[key] = Unchecked(reason=reason, location=location, step=step)
             self.revision += 1
 
     @property
@@ -93,4 +101,4 @@ class Ledger:
 
     def _dated(self, finding: Finding) -> Finding:
         step = self.step if finding.step is None else finding.step
-        return self._settings.accept(replace(finding, step=step))
+        return self._accept(replace(finding, step=step))

@@ -1,0 +1,224 @@
+"""What a rule is told. In a plain step the order is
+
+    BeforeBackward, AfterBackward, BeforeStep, AfterStep, StepEnded
+
+and `Closed` ends the run. Rules may also handle the events in `_torch/loop_patches.py`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+
+from phantomgrad._report.model import Location, Report
+from phantomgrad._torch.loop_patches import BackwardCall
+from phantomgrad._watch.graph import Graph, Layout
+from phantomgrad._watch.loss_terms import LossTerm
+from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
+from phantomgrad._watch.sites import CallSite
+from phantomgrad._watch.snapshots import Change, Snapshot
+
+
+@dataclass(eq=False, kw_only=True)
+class BackwardPass:
+    """One `backward` or `autograd.grad`, as it is remembered. It holds no part of the graph."""
+
+    serial: int
+    step: int
+    site: CallSite
+    layout: Layout
+    reaches: Mapping[TrackedParameter, int]
+    """What it gives a gradient to, with numbers that say in which order forward used them."""
+    accumulates: bool
+    """False for `autograd.grad`, which returns its gradients."""
+    scale: Snapshot | None = None
+    """The GradScaler's factor on its loss."""
+    terms: Sequence[LossTerm] = ()
+    """The addends of its loss, in an inspected step."""
+    audit: Report | None = None
+    """What the one-step rules found, if it was recorded. If the audit gave up, the reason why."""
+    is_audited: bool = False
+    """Whether its audit ran to the end."""
+    applied_from: int | None = None
+    """Once a step has applied it: the first use of any parameter that the step moved."""
+    is_read: bool = False
+    """Whether the user's code looked at its gradient, in an inspected step."""
+
+    @property
+    def location(self) -> Location:
+        return self.site.location
+
+    @functools.cached_property
+    def main_term(self) -> LossTerm | None:
+        """The addend of its loss with the largest coefficient."""
+        return max(self.terms, key=lambda term: term.coefficient, default=None)
+
+
+@dataclass(frozen=True)
+class Unscaling:
+    """A GradScaler's division of an optimizer's gradients."""
+
+    site: CallSite
+    scale: Snapshot | None
+    serial: int
+    """Passes with a lower serial number came before it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit:
+    """What one line did to weights or to gradients."""
+
+    site: CallSite | None
+    """None if it went around the `Parameter`, in a step that was not recorded."""
+    changes: dict[TrackedParameter, Change] = field(default_factory=dict)
+    across_ranks: bool = False
+    """Whether collectives ran among the edits."""
+    is_early: bool = False
+    """Whether a later backward pass added to the result."""
+    scale: Snapshot | None = None
+    """The GradScaler's factor, if the gradients still carried it."""
+    sources: int = 0
+    """How many gradients the user's code had set aside. The changes are then from their sum."""
+    in_stages: bool = False
+    """Whether the line has been seen to write the same weight twice."""
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """A gradient that holds something which is not this step's."""
+
+    parameter: TrackedParameter
+    norm: float
+    added_to_by: BackwardPass | None = None
+    left_by: BackwardPass | None = None
+    """Another optimizer's loss. None if this optimizer has applied it before."""
+
+
+@dataclass(frozen=True)
+class Discard:
+    """Backward passes that were cleared everywhere before any step had applied them."""
+
+    site: CallSite | None
+    passes: list[BackwardPass]
+
+
+@dataclass(kw_only=True)
+class Inspection:
+    """All that became of an optimizer's gradients and weights since its last step."""
+
+    weights: dict[TrackedParameter, Snapshot | None] = field(default_factory=dict)
+    gradients: dict[TrackedParameter, Snapshot | None] = field(default_factory=dict)
+    """These and `weights` are what the optimizer is given."""
+    accounted: set[TrackedParameter] = field(default_factory=set)
+    """The gradients that are the sum of what backward delivered, but for what is listed here."""
+    gradient_edits: list[Edit] = field(default_factory=list)
+    leftovers: list[Leftover] = field(default_factory=list)
+    discards: list[Discard] = field(default_factory=list)
+    assigned: dict[TrackedParameter, CallSite | None] = field(default_factory=dict)
+    """The gradients that were put into `.grad` by hand, and match no backward pass."""
+    zeroed_at: CallSite | None = None
+    """Where a gradient was last seen to be cleared in place."""
+    followed: set[TrackedParameter] = field(default_factory=set)
+    """The weights that are as the last step left them, but for `weight_edits`."""
+    weight_edits: list[Edit] = field(default_factory=list)
+
+
+@dataclass(eq=False, kw_only=True)
+class OptimizerStep:
+    """One optimizer's turn. It holds the optimizer, so do not keep it."""
+
+    optimizer: Optimizer
+    tracked: TrackedOptimizer
+    site: CallSite
+    applied: list[BackwardPass] = field(default_factory=list)
+    """The passes whose gradients it is given, in their order."""
+    unscalings: list[Unscaling] = field(default_factory=list)
+    found_inf: Snapshot | None = None
+    """Not 0 if a GradScaler has told this fused optimizer to skip the step."""
+    inspection: Inspection | None = None
+    """None in a quiet step, in which a rule must make the host wait for nothing."""
+    evaluations: int = 0
+    """How often its closure has been called."""
+
+    @property
+    def location(self) -> Location:
+        return self.site.location
+
+    @property
+    def parameters(self) -> Mapping[TrackedParameter, int]:
+        return self.tracked.parameters
+
+    def group_of(self, parameter: TrackedParameter) -> Mapping[str, Any]:
+        return self.optimizer.param_groups[self.parameters[parameter]]
+
+
+@dataclass(frozen=True)
+class BeforeBackward:
+    """A pass is about to run."""
+
+    backward: BackwardPass
+    call: BackwardCall
+    graph: Graph
+    is_recorded: bool
+    """Whether it is being audited."""
+    hooks: contextlib.ExitStack
+    """Closed when the pass has run. Register the removal of any hook with it."""
+
+
+@dataclass(frozen=True)
+class AfterBackward:
+    """A pass has run, and its audit if it had one."""
+
+    backward: BackwardPass
+    graph: Graph
+
+
+@dataclass(frozen=True)
+class BeforeStep:
+    """An optimizer is about to apply its gradients. With a closure: after each call of that."""
+
+    step: OptimizerStep
+
+
+@dataclass(frozen=True)
+class AfterStep:
+    """An optimizer has moved its weights."""
+
+    step: OptimizerStep
+
+
+@dataclass(frozen=True)
+class StepSkipped:
+    """A GradScaler has found an overflow, and has not called the optimizer."""
+
+    step: OptimizerStep
+
+
+@dataclass(frozen=True)
+class AuditApplied:
+    """An audit that ran to its end is known to be about the parameters `moved`, by name."""
+
+    backward: BackwardPass
+    report: Report
+    moved: Mapping[str, TrackedParameter]
+
+
+@dataclass(frozen=True)
+class StateSaved:
+    """`state_dict` has been called on a trained module."""
+
+
+@dataclass(frozen=True)
+class StepEnded:
+    """Each optimizer has had its turn or, in a loop without one, a backward pass has run."""
+
+    was_recorded: bool
+    is_by_hand: bool = False
+
+
+@dataclass(frozen=True)
+class Closed:
+    """The watch has ended."""
