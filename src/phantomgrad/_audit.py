@@ -8,17 +8,20 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from phantomgrad import _settings
+from phantomgrad import _interrupts, _settings
 from phantomgrad._errors import InputError
 from phantomgrad._frames import Trace, locate
-from phantomgrad._record import dry_backward
+from phantomgrad._record import budget, dry_backward
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._report.model import Report
 from phantomgrad._report.terminal import plain
 from phantomgrad._step import StepAudit
 from phantomgrad._tape import blame
+from phantomgrad._tape.cache import Cache
+from phantomgrad._torch import dispatch
 
 Model = torch.nn.Module | Mapping[str, Tensor] | Iterable[Tensor]
 
@@ -29,13 +32,15 @@ def audit(
     *,
     strict: bool = False,
     config: str | os.PathLike[str] | None = None,
+    allow: Iterable[str] = (),
 ) -> Report:
     """Check that the gradient of one step is the derivative of its loss.
 
     `loss_fn` returns the scalar loss, and is called once. `model` is a module, a mapping of names
     to tensors, or an iterable of tensors. Weights, gradients, buffers and random generators are
     left as they were. With `strict`, anything unchecked makes the report not `ok`. `config` is
-    the file of accepted findings; the default is the nearest `pyproject.toml`.
+    the file of accepted findings; the default is the nearest `pyproject.toml`. `allow` names
+    deliberate techniques to accept, such as "straight-through".
 
     >>> w = torch.ones(3, requires_grad=True)
     >>> audit(lambda: w.square().sum(), {"w": w}).ok
@@ -48,11 +53,11 @@ def audit(
             f"loss_fn is a {type(loss_fn).__name__}, and the audit has to watch the loss being "
             "computed. Pass a function without arguments: audit(lambda: loss(model(x), y), model)."
         )
-    settings = _settings.load(config)
+    settings = _settings.load(config, allow=allow)
     parameters = _trainable(model)
     undo = Undo()
     step = StepAudit(undo)
-    with contextlib.ExitStack() as stack:
+    with _interrupts.deferred(), contextlib.ExitStack() as stack:
         stack.enter_context(random_state_kept())
         stack.callback(undo.restore)
         stack.callback(step.stop)
@@ -62,14 +67,16 @@ def audit(
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
         if isinstance(model, torch.nn.Module):
-            undo.keep_buffers(model)
+            undo.keep_modules(model)
         for parameter in parameters.values():
             undo.keep_memory(parameter)
             undo.clear_gradient(parameter)
         step.recorder.register(parameters.values())
         step.start()
-        loss = loss_fn()
+        loss = _interrupts.interruptibly(loss_fn)
         step.recorder.stop()
+        if all(map(is_lazy, parameters.values())):
+            raise InputError("The model's parameters are not initialised, and the loss uses none.")
         _require_usable(loss, step.recorder)
         backward = functools.partial(dry_backward.run, loss, step.recorder, undo)
         report = step.backward([loss], [None], backward, parameters).report
@@ -82,10 +89,11 @@ def assert_faithful(
     *,
     strict: bool = False,
     config: str | os.PathLike[str] | None = None,
+    allow: Iterable[str] = (),
 ) -> None:
     """`audit` for tests: raises `AssertionError` with the report unless it is `ok`."""
     __tracebackhide__ = True
-    report = audit(loss_fn, model, strict=strict, config=config)
+    report = audit(loss_fn, model, strict=strict, config=config, allow=allow)
     if not report.ok:
         raise AssertionError(f"the gradient was not shown to be the loss's derivative\n\n{report}")
 
@@ -112,10 +120,6 @@ def _trainable(model: Model) -> dict[str, Tensor]:
     for name, tensor in named:
         if not isinstance(tensor, Tensor):
             raise InputError(f"model holds a {type(tensor).__name__} at {name!r}, not a tensor.")
-        if torch.nn.parameter.is_lazy(tensor):
-            raise InputError(
-                f"Parameter {name!r} is not initialised yet. Run the model once first."
-            )
         if tensor.requires_grad and not tensor.is_leaf:
             raise InputError(
                 f"Tensor {name!r} is computed from others, so no optimizer can train it. "
@@ -142,18 +146,19 @@ def _require_usable(loss: object, recorder: Recorder) -> None:
             f"The loss is not a real scalar: it has shape {tuple(loss.shape)} and dtype "
             f"{loss.dtype}. Reduce it, for example with .mean()."
         )
-    tape = recorder.tape([loss], [None])
-    value = tape.roots[0][0]
-    if not loss.isfinite():
-        trace, how = blame.first_non_finite(tape, value)
-        kind = "NaN" if loss.isnan() else "infinite"
-        raise InputError(
-            f"The loss is {kind}, so it has no derivative to check: {how}{_at(trace)}."
-        )
-    if not loss.requires_grad:
-        trace = blame.last_break(tape, value)
-        cause = f"it leaves the graph{_at(trace)}" if trace else "it depends on no trainable tensor"
-        raise InputError(f"The loss has no graph, so backward would fail: {cause}.")
+    if loss.isfinite() and loss.requires_grad:
+        return
+    trace: Trace = ()
+    how = "the record of it was given up"
+    if not recorder.builder.failure:
+        tape = recorder.tape([loss], [None])
+        with Cache(tape, budget.SMALL), dispatch.unobserved(), torch.no_grad():
+            find = blame.last_break if loss.isfinite() else blame.first_non_finite
+            trace, how = find(tape, tape.roots[0][0])
+    if loss.isfinite():
+        raise InputError(f"The loss has no graph, so backward would fail: {how}{_at(trace)}.")
+    kind = "NaN" if loss.isnan() else "infinite"
+    raise InputError(f"The loss is {kind}, so it has no derivative to check: {how}{_at(trace)}.")
 
 
 def _at(trace: Trace) -> str:

@@ -20,8 +20,9 @@ _PACKAGE = Path(__file__).parent
 _COMMAND_LINE = f"{__package__}._cli"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+$")
 _REMEMBERED_CODES = 8192
-_codes: dict[int, tuple[CodeType, CodeType, frozenset[int]]] = {}
-"""By `id`: a code object, which holding keeps that `id` its own, and `_as_written` of it."""
+_codes: dict[int, tuple[CodeType, CodeType, frozenset[int], dict[int, Site]]] = {}
+"""By `id`: a code object, which holding keeps that `id` its own, `_as_written` of it, and
+its sites by their offsets."""
 
 
 def capture(frame: FrameType | None = None) -> Trace:
@@ -29,7 +30,9 @@ def capture(frame: FrameType | None = None) -> Trace:
     sites = []
     frame = frame or sys._getframe(1)
     while frame is not None:
-        if site := site_of(frame):
+        # This runs for every frame of every operation, so it repeats `site_of`'s quickest case.
+        known = _codes.get(id(frame.f_code))
+        if site := (known and known[3].get(frame.f_lasti)) or site_of(frame):
             sites.append(site)
         frame = frame.f_back
     return tuple(sites)
@@ -37,14 +40,14 @@ def capture(frame: FrameType | None = None) -> Trace:
 
 def site_of(frame: FrameType) -> Site | None:
     """Where a frame is. None in the glue that `torch.compile` adds to a function."""
-    code = frame.f_code
+    code, offset = frame.f_code, frame.f_lasti
     if (known := _codes.get(id(code))) is None:
         if len(_codes) >= _REMEMBERED_CODES:
             _codes.clear()
-        known = _codes[id(code)] = (code, *_as_written(code))
-    if frame.f_lasti in known[2]:
+        known = _codes[id(code)] = (code, *_as_written(code), {})
+    if offset in known[2]:
         return None
-    return known[1], frame.f_lasti, frame.f_globals.get("__name__", "")
+    return known[3].setdefault(offset, (known[1], offset, frame.f_globals.get("__name__", "")))
 
 
 def is_called_from_glue() -> bool:
@@ -65,6 +68,7 @@ def _as_written(code: CodeType) -> tuple[CodeType, frozenset[int]]:
     return code.replace(co_consts=(), co_name=name, co_qualname=qualname), glue
 
 
+@functools.cache
 def is_auditor_file(filename: str) -> bool:
     return Path(filename).is_relative_to(_PACKAGE) and not is_user_file(filename)
 

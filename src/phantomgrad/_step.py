@@ -6,19 +6,23 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from phantomgrad import _interrupts
 from phantomgrad._frames import locate
-from phantomgrad._record import budget
 from phantomgrad._record.backward import BackwardObserver
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._report.model import Location, Report, Timeline, Unchecked
 from phantomgrad._rules.step._audit import Audit
 from phantomgrad._rules.step._examine import examine
-from phantomgrad._tape import blame
+from phantomgrad._tape import blame, errors, segments
+from phantomgrad._tape.cache import Cache
+from phantomgrad._tape.errors import Abort, OutOfMemory
+from phantomgrad._tape.model import Backward, Tape
 from phantomgrad._torch import dispatch, dynamo
 
 
@@ -50,7 +54,7 @@ class StepAudit:
 
     def __init__(self, undo: Undo | None = None, on_operation: dispatch.Handler | None = None):
         """`on_operation(op, args, kwargs)` is called before each operation, and must not raise."""
-        self.recorder = Recorder(undo, budget.for_tape(), on_operation)
+        self.recorder = Recorder(undo, on_operation)
 
     @property
     def operations(self) -> int:
@@ -58,15 +62,14 @@ class StepAudit:
 
     @property
     def bytes_held(self) -> int:
-        return self.recorder.builder.memory.bytes_held
+        return self.recorder.builder.retention.bytes_held
 
     def start(self) -> None:
         self.recorder.start()
 
     def stop(self) -> None:
         """Stop recording, and free the tape."""
-        self.recorder.stop()
-        self.recorder = Recorder()
+        self.recorder.close()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self.recorder.paused()
@@ -83,32 +86,61 @@ class StepAudit:
 
         `run` is called exactly once. Only its own exceptions pass through.
         """
-        recorder = self.recorder
+        recorder, builder = self.recorder, self.recorder.builder
         problems: list[Skipped] = []
         observer = None
-        with recorder.paused():
+        with _interrupts.deferred(), recorder.paused():
             with contextlib.ExitStack() as hooks:
                 with _guarded(problems):
                     recorder.compiled.check_routes()
-                    if recorder.builder.failure is None:
+                    if builder.failure is None:
                         tape = recorder.tape(roots, gradients)
+                        size = sum(value.nbytes for value in builder.leaves.values())
+                        plain_peak = builder.retention.plain_peak(size)
                         watcher = BackwardObserver(recorder, roots)
                         hooks.enter_context(watcher.watching())
                         observer = watcher
-                run()
-            if recorder.builder.failure is not None:
-                reason, trace = recorder.builder.failure
-                return Skipped(reason, locate(trace))
+                _interrupts.interruptibly(run)
+            if builder.failure is not None:
+                return Skipped(builder.failure[0], locate(builder.failure[1]))
             if observer is not None:
                 with _guarded(problems), random_state_kept():
-                    return self._examine(Audit(tape, observer.result(), names, scaled))
+                    backward = observer.result()
+                    room, most = builder.retention.room(plain_peak, size)
+                    return self._replay(tape, backward, names, scaled, room, most)
         return problems[0]
+
+    def _replay(
+        self,
+        tape: Tape,
+        backward: Backward,
+        names: Mapping[str, Tensor],
+        scaled: bool,
+        room: float,
+        most: float,
+    ) -> Outcome:
+        """Examine the step in about `room` bytes, and in ever fewer if an allocation fails."""
+        least = 0
+        if most < math.inf and (entries := tape.upstream(value for value, _ in tape.roots)):
+            largest = max(entries, key=segments.least_bytes)
+            if (least := segments.least_bytes(largest)) > most:
+                limit = f"{max(most, 0) / 2**20:,.0f} MiB"
+                raise Abort(f"`{largest.call.name}` here would not fit in {limit}", largest.trace)
+        while True:
+            try:
+                with Cache(tape, room) as cache, errors.noticing_memory():
+                    return self._examine(Audit(tape, cache, backward, names, scaled))
+            except OutOfMemory:
+                if room <= max(least, 1 << 20):
+                    raise
+                room /= 4
 
     def _examine(self, audit: Audit) -> Outcome:
         if not math.isfinite(audit.loss):
             trace, how = blame.first_non_finite(audit.tape, audit.tape.roots[0][0])
-            reason = f"the loss is {audit.loss}, so it has no derivative to check: {how} here"
-            return Skipped(reason, locate(trace))
+            raise Abort(
+                f"the loss is {audit.loss}, so it has no derivative to check: {how} here", trace
+            )
         report = examine(audit)
         sent = [
             Unchecked(
@@ -134,10 +166,24 @@ def _guarded(problems: list[Skipped]) -> Iterator[None]:
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autograd.set_detect_anomaly(False),
-            warnings.catch_warnings(action="ignore"),
+            _warnings_ignored(),
+            errors.noticing_memory(),
         ):
             yield
+    except Abort as error:
+        problems.append(Skipped(error.reason, locate(error.trace)))
     except Exception as error:
         if os.environ.get("PHANTOMGRAD_DEBUG"):
             raise
         problems.append(Skipped(f"the auditor raised {error!r}"))
+
+
+@contextlib.contextmanager
+def _warnings_ignored() -> Iterator[None]:
+    """`warnings.catch_warnings` would make Python forget which warnings it has shown once."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        filters[:] = [entry for entry in filters if entry is not ignore]

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import phantomgrad as pg
 
+pytestmark = pytest.mark.usefixtures("either_size")
 programs = Programs()
 
 

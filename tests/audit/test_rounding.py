@@ -6,6 +6,7 @@ from torch import nn
 
 import phantomgrad as pg
 
+pytestmark = pytest.mark.usefixtures("either_size")
 programs = Programs()
 RULE = "rounding"
 WEIGHT = {"body.weight"}

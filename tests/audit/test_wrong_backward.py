@@ -6,6 +6,7 @@ from audit.kit import ALL, BODY, Programs, assert_clean, assert_found, audit, na
 
 import phantomgrad as pg
 
+pytestmark = pytest.mark.usefixtures("either_size")
 programs = Programs()
 RULE = "wrong-backward"
 

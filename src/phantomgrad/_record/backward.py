@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -15,8 +16,9 @@ from phantomgrad import _frames
 from phantomgrad._frames import Trace
 from phantomgrad._record.builder import Boundary
 from phantomgrad._record.recorder import Recorder
+from phantomgrad._tape.errors import Abort
 from phantomgrad._tape.model import Backward, Hazard, HookEdit, ObservedBackward, Region, Value
-from phantomgrad._tape.numerics import dense, digest, same
+from phantomgrad._tape.numerics import checksum, dense, differs, same
 from phantomgrad._tape.reverse import paired
 from phantomgrad._torch import dispatch, graph
 
@@ -28,7 +30,11 @@ class _Running:
     """A custom backward that has started."""
 
     given: Grads
-    copies: Grads
+    copies: Grads | None
+    """Of `given`, if there is room. Otherwise `checksums` show whether the function edits it."""
+    checksums: Grads
+    inputs: Sequence[Tensor | None]
+    """Keeps the memory that the function may write alive until it has been looked at."""
     marks: dict[Value, object]
     deposits: list[tuple[Value, Tensor]] = field(default_factory=list)
 
@@ -43,9 +49,13 @@ class BackwardObserver:
         self._gradients: dict[int, Tensor] = {}
         self._observed: dict[int, ObservedBackward] = {}
         self._hook_edits: list[HookEdit] = []
-        self._digests: dict[Value, Tensor] = {}
+        self._checksums: dict[Value, Tensor] = {}
         self._hazards: list[Hazard] = []
         self._running: list[_Running] = []
+        self._room = self._builder.retention.during_backward()
+        self._arrivals: Counter[int] = Counter()
+        self._borrowed: dict[int, int] = {}
+        """The version of each `.grad` that stands in `_gradients` itself, by its leaf's `id`."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,17 +69,22 @@ class BackwardObserver:
     @contextlib.contextmanager
     def _watching_nodes(self) -> Iterator[None]:
         builder = self._builder
-        hazardous = bool(builder.saving or builder.hazards or builder.outside_writes)
+        checked = self._values_to_checksum()
+        summed = {node for (node, _), value in builder.owners.items() if value in checked}
+        leaves = [(v, v.leaf) for v in builder.leaves.values() if v.leaf is not None]
+        may_borrow = builder.retention.is_large and not (
+            graph.has_process_group() or any(graph.accumulation_hooks(leaf) for _, leaf in leaves)
+        )
         boundaries = {boundary.node: boundary for boundary in builder.boundaries}
         with contextlib.ExitStack() as stack:
             for table, value in self._recorder.methods.hook_tables:
                 stack.enter_context(self._wrapping_hooks(table, [value]))
-            for value in builder.leaves.values():
-                if value.leaf is not None and value.leaf.requires_grad:
-                    stack.enter_context(
-                        self._wrapping_hooks(graph.tensor_hooks(value.leaf), [value])
-                    )
-                    stack.callback(value.leaf.register_hook(self._collector(value)).remove)
+            for value, leaf in leaves:
+                if leaf.requires_grad:
+                    stack.enter_context(self._wrapping_hooks(graph.tensor_hooks(leaf), [value]))
+                    stack.callback(leaf.register_hook(self._collector(value)).remove)
+                    if may_borrow and leaf.grad is None and self._recorder.trains:
+                        stack.callback(leaf.register_post_accumulate_grad_hook(self._borrow).remove)
             for node in self._nodes:
                 before, after = graph.node_hooks(node)
                 if before:
@@ -80,11 +95,24 @@ class BackwardObserver:
                 if after:
                     parents = [builder.owner(*edge) for edge in node.next_functions]
                     stack.enter_context(self._wrapping_hooks(after, parents))
-                if hazardous:
-                    stack.callback(node.register_prehook(self._digester(node)).remove)
+                if node in summed:
+                    stack.callback(node.register_prehook(self._summer(node)).remove)
                 if node in boundaries:
                     self._bracket(stack, node, boundaries[node], after)
             yield
+
+    def _values_to_checksum(self) -> Container[Value]:
+        """Those whose real gradient may help to tell which hazard struck."""
+        builder = self._builder
+        if builder.hazards or builder.outside_writes or builder.boundaries:
+            return set(builder.owners.values())
+        region = {value: hazard for hazard in builder.saving.values() for value in hazard.values}
+        return {
+            value
+            for entry in (builder.entries if region else ())
+            for value in entry.call.inputs
+            if region.get(value) is not region.get(entry.results[0])
+        }
 
     def _observe_compiled(self) -> dict[Region, ObservedBackward]:
         """Collect what compiled graphs did, and watch their twins do the same."""
@@ -105,6 +133,8 @@ class BackwardObserver:
         return regions
 
     def result(self) -> Backward:
+        if any(dispatch.version(self._gradients[k]) != v for k, v in self._borrowed.items()):
+            raise Abort("a `.grad` was written while backward was still running")
         regions = self._observe_compiled()
         hazards = (
             self._hazards + self._builder.outside_writes.hazards() + self._builder.swapped_leaves()
@@ -116,16 +146,24 @@ class BackwardObserver:
             hazards,
             tuple(self._builder.late_hook_edits),
             regions,
-            self._digests,
+            self._checksums,
         )
 
-    def _digester(self, node: Node) -> Callable[[Grads], None]:
+    def _summer(self, node: Node) -> Callable[[Grads], None]:
         def take(grads: Grads) -> None:
-            for slot, grad in enumerate(grads):
-                if grad is not None and (value := self._builder.owners.get((node, slot))):
-                    self._digests[value] = digest(grad.detach())
+            for slot, total in enumerate(_checksums(grads)):
+                if total is not None and (value := self._builder.owners.get((node, slot))):
+                    self._checksums[value] = total
 
         return take
+
+    def _borrow(self, leaf: Tensor) -> None:
+        """Hold a first `.grad` itself, and not a second copy of a large model's gradient."""
+        kept, grad = self._gradients.get(id(leaf)), leaf.grad
+        if self._arrivals[id(leaf)] > 1 or self._running or kept is None or grad is None:
+            return
+        if not (grad.requires_grad or grad.is_sparse) and grad.dtype == kept.dtype:
+            self._gradients[id(leaf)], self._borrowed[id(leaf)] = grad, dispatch.version(grad)
 
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:
         def collect(grad: Tensor | None) -> None:
@@ -134,6 +172,8 @@ class BackwardObserver:
             # Holding the tensor itself stops autograd from adopting it as `.grad` and editing it.
             kept = grad.detach().clone() if grad.requires_grad or grad.is_sparse else grad
             key = id(value.leaf)
+            self._arrivals[key] += 1
+            self._borrowed.pop(key, None)
             earlier = self._gradients.get(key)
             self._gradients[key] = kept if earlier is None else dense(earlier) + dense(kept)
             if self._running:
@@ -145,32 +185,45 @@ class BackwardObserver:
         self, stack: contextlib.ExitStack, node: Node, boundary: Boundary, after: graph.HookTable
     ) -> None:
         entry = boundary.entry
-        assert entry.custom is not None
-        sources = entry.custom.sources
+        custom = entry.custom
+        assert custom is not None
 
         def begin(given: Grads) -> None:
-            leaves = [source for source in sources if source and source.leaf is not None]
-            self._running.append(_Running(given, _copies(given), {v: _mark(v) for v in leaves}))
+            leaves = [source for source in custom.sources if source and source.leaf is not None]
+            size = sum(value.nbytes for value in (*entry.results, *custom.sources) if value)
+            fits = size <= self._room
+            self._room -= size * fits
+            with dispatch.unobserved():
+                inputs = [watch.alias() for watch in boundary.watches]
+            copies, checksums = (_copies(given), ()) if fits else (None, _checksums(given))
+            marks = {value: _mark(value) for value in leaves}
+            self._running.append(_Running(given, copies, checksums, inputs, marks))
 
         def end(returned: Grads, _: Grads) -> None:
             running = self._running.pop()
+            copies, deposits = running.copies, running.deposits
+            unseen = [v for v, mark in running.marks.items() if _mark(v) != mark and not deposits]
+            is_dropped = copies is None and custom.again is not None and not (deposits or unseen)
             self._observed[entry.index] = ObservedBackward(
-                received=[
-                    None if slot is None else running.copies[slot] for slot in boundary.slots
-                ],
-                returned=paired(sources, _copies(returned)) + running.deposits,
-                nested=bool(running.deposits),
-                unseen=frozenset(
-                    value
-                    for value, mark in running.marks.items()
-                    if _mark(value) != mark and not running.deposits
-                ),
+                received=copies and [None if s is None else copies[s] for s in boundary.slots],
+                returned=None
+                if is_dropped
+                else paired(custom.sources, _copies(returned)) + deposits,
+                nested=bool(deposits),
+                unseen=frozenset(unseen),
             )
-            pairs = zip(running.given, running.copies, strict=True)
-            if any(
-                now is not None and was is not None and not same(now, was) for now, was in pairs
-            ):
-                self._hazards.append(Hazard("upstream", entry.trace, list(entry.results)))
+            if is_dropped:  # the replay runs it again, and may then get another gradient
+                self._hazards.append(Hazard("repeated", entry.trace, list(entry.results)))
+            after = running.given if copies else _checksums(running.given)
+            with dispatch.unobserved():
+                for watch in boundary.watches:
+                    watch.poll()
+                for now, was in zip(after, copies or running.checksums, strict=True):
+                    if now is not None and was is not None:
+                        edited = differs(now.detach(), was)
+                        self._hazards.append(
+                            Hazard("upstream", entry.trace, [*entry.results], edited)
+                        )
 
         stack.callback(node.register_prehook(begin).remove)
         users = dict(after)
@@ -233,6 +286,11 @@ def _as_sequence(grads: Any) -> Grads:
 
 def _copies(grads: Grads) -> Grads:
     return [None if grad is None else grad.detach().clone() for grad in grads]
+
+
+def _checksums(grads: Grads) -> Grads:
+    with dispatch.unobserved():
+        return [None if grad is None else checksum(grad.detach()) for grad in grads]
 
 
 def _mark(value: Value) -> object:

@@ -10,11 +10,11 @@ from torch.autograd.graph import Node
 
 from phantomgrad._frames import Trace
 from phantomgrad._record.memory import Binding, Memory
-from phantomgrad._record.outside_writes import OutsideWrites
+from phantomgrad._record.outside_writes import OutsideWrites, Watch
+from phantomgrad._record.retention import Retention
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Custom, Entry, Hazard, HookEdit, Tape, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
-from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import dispatch, graph
 
 
@@ -26,17 +26,19 @@ class Boundary:
     entry: Entry
     slots: Sequence[int | None]
     """For each of the entry's results, which of the node's outputs it is."""
+    watches: Sequence[Watch] = ()
+    """On the memory of the function's inputs, which its kernels may write."""
 
 
 class TapeBuilder:
     """Reads tensors as values, and notes where the real graph parts from their data."""
 
-    def __init__(self, budget: int | None = None) -> None:
-        self._budget = budget
+    def __init__(self) -> None:
+        self.retention = Retention()
         self.failure: tuple[str, Trace] | None = None
         """Why and where recording was given up."""
         self.entries: list[Entry] = []
-        self.memory = Memory(self.add)
+        self.memory = Memory(self.add, self.retention)
         self.trace: Trace = ()
         """The stack of the event that is being recorded."""
         self.depth = 0
@@ -64,9 +66,12 @@ class TapeBuilder:
     def abandon(self, reason: str) -> None:
         """Give up recording, and free what is held."""
         self.failure = self.failure or (reason, self.trace)
-        self.memory = Memory(self.add)
-        self.outside_writes = OutsideWrites(self.memory)
-        for table in (self.entries, self.owners, self.boundaries, self.hazards, self.saving):
+        self._deferred = None
+        for table in (
+            self.entries, self.leaves, self._pinned, self.owners, self.boundaries, self.foreign,
+            self.hazards, self.late_hook_edits, self.saving, self.outside_writes, self.memory,
+            self.retention,
+        ):  # fmt: skip
             table.clear()
 
     def defer(self, work: Callable[[], None], until: Callable[[], bool]) -> None:
@@ -80,16 +85,19 @@ class TapeBuilder:
             self.trace = trace
 
     def check_budget(self) -> None:
-        if self._budget is not None and self.memory.bytes_held > self._budget:
-            self.abandon(f"its record would not fit in {self._budget / 2**20:,.0f} MiB of memory")
+        if (limit := self.retention.excess()) is not None:
+            self.abandon(f"its record would not fit in {limit / 2**20:,.0f} MiB of memory")
 
     def append(
         self, call: Call, results: Sequence[Value], trace: Trace, custom: Custom | None = None
     ) -> Entry:
+        """Add an entry. Its results still hold the user's own tensors, which they now give up."""
         entry = Entry(len(self.entries), call, tuple(results), trace, custom, self.dead_checkpoint)
         for result in results:
             result.maker = entry.index
+            self.memory.made(result)
         self.entries.append(entry)
+        self.retention.decide(entry)
         return entry
 
     def add(self, call: Call, data: Tensor, tracked: bool, trace: Trace = ()) -> Value:
@@ -101,6 +109,8 @@ class TapeBuilder:
     def constant(self, tensor: Tensor) -> Value:
         if self._sharded and isinstance(tensor, torch.nn.Parameter):
             self.memory.block(tensor).volatile = True
+        elif dispatch.is_weight(tensor):
+            self.memory.block(tensor)  # a detached alias would not show that it is one
         return Value(tensor.detach())
 
     def may_be_live(self, tensor: Tensor) -> bool:
@@ -134,7 +144,7 @@ class TapeBuilder:
     def _frozen(self, tensor: Tensor, binding: Binding) -> Value:
         """A leaf that has stopped requiring grad: a break if it is being judged, or else data."""
         if id(tensor) in self._pinned:
-            return self.add(call_of(synthetic.identity, binding.value), tensor.detach(), False)
+            return self.add(call_of(synthetic.identity, binding.value), tensor, False)
         self.memory.unbind(tensor)
         self.memory.write(tensor, data := self.memory.hold(self.constant(tensor)), self.trace)
         return data
@@ -172,8 +182,7 @@ class TapeBuilder:
         self.memory.hold(value)
         # NumPy's memory cannot be resized, and may be refilled before backward reads it.
         is_data = not (value.live or isinstance(tensor, torch.nn.Parameter))
-        storage = self.memory.block(tensor).storage if is_data else None
-        if storage is not None and not storage.resizable():
+        if is_data and dispatch.storage_key(tensor) and not tensor.untyped_storage().resizable():
             self.outside_writes.add(tensor, value, self.trace)
 
     def swapped_leaves(self) -> list[Hazard]:
@@ -192,15 +201,12 @@ class TapeBuilder:
 
     def _notice_outside_write(self, tensor: Tensor) -> None:
         block = self.memory.find(tensor)
-        if (
-            block is not None
-            and (watch := self.outside_writes.exposed.get(block))
-            and watch.changed
-        ):
+        watch = None if block is None else self.outside_writes.exposed.get(block)
+        if block and watch and watch.poll() and (alias := watch.alias()) is not None:
             self.outside_writes.end(block)
-            now = watch.alias.clone()
+            now = alias.clone()
             call = call_of(synthetic.unknown, Value(now), watch.value)
-            self.memory.write(watch.alias, self.add(call, now, False, watch.trace), watch.trace)
+            self.memory.write(alias, self.add(call, now, False, watch.trace), watch.trace)
 
     def _rebind(self, tensor: Tensor, old: Binding | None) -> Binding | None:
         """Work out the value of a tensor that is new, or whose memory has changed."""
@@ -238,7 +244,7 @@ class TapeBuilder:
         original = self._pinned[id(tensor)]
         value, writes = self.memory.contents(tensor, old)
         if (
-            original.data.shape != tensor.shape
+            original.shape != tensor.shape
             or same(original.data, tensor.detach())
             or self._is_initialisation(value)
         ):
@@ -246,7 +252,7 @@ class TapeBuilder:
         call = call_of(synthetic.bypass, value or self.memory.hold(self.constant(tensor)), original)
         moved = self.memory.find(tensor) is not old.block
         trace = old.touched if moved or not writes else writes[-1].trace
-        return self.memory.bind(tensor, self.add(call, tensor.detach(), True, trace))
+        return self.memory.bind(tensor, self.add(call, tensor, True, trace))
 
     def _is_initialisation(self, value: Value | None) -> bool:
         """Whether a weight was filled from data alone, as a layer may do on its first batch."""
@@ -295,7 +301,7 @@ class TapeBuilder:
                     value.live = value.tracked = False
             elif value.tracked and building:
                 cut = call_of(synthetic.identity, value)
-                binding.value = self.add(cut, tensor.detach(), False, binding.touched)
+                binding.value = self.add(cut, tensor, False, binding.touched)
             return
         if node is binding.node:
             return
@@ -314,7 +320,7 @@ class TapeBuilder:
             return
         elif owner.tracked:
             call = call_of(synthetic.bypass, value, owner)
-            binding.value = self.add(call, tensor.detach(), True, binding.touched)
+            binding.value = self.add(call, tensor, True, binding.touched)
         binding.node = node
 
     def _is_being_made(self, tensor: Tensor, value: Value) -> bool:
@@ -334,18 +340,14 @@ class TapeBuilder:
             if len(call.inputs) > 1:
                 break
             value = call.inputs[0]
-        return value is owner or (
-            value.data.shape == owner.data.shape
-            and dispatch.storage_key(value.data) is not None
-            and dispatch.storage_key(value.data) == dispatch.storage_key(owner.data)
-            and Geometry.of(value.data) == Geometry.of(owner.data)
-            and value.maker <= owner.maker
-        )
+        place = self.memory.place(value)
+        is_in_place = place[1] is not None and place == self.memory.place(owner)
+        return value is owner or (is_in_place and value.maker <= owner.maker)
 
     def _adopt(self, tensor: Tensor, node: Node, value: Value) -> Value:
         """Account for a node whose making was not seen: a C++ function's, or an older graph's."""
         maker = self.entries[value.maker].call if value.maker >= 0 else None
-        if maker and dispatch.is_operator(maker.op) and not dispatch.is_builtin(maker.op):
+        if maker and maker.info.is_operator and not maker.info.is_builtin:
             # An extension's operator: calling it again brings its own backward along.
             value.tracked = any(source.tracked for source in maker.inputs)
             return value
@@ -362,7 +364,7 @@ class TapeBuilder:
             start = 1 + max((source.maker for source in sources if source), default=-1)
             while start < value.maker and self.entries[start].results[0].tracked:
                 start += 1
-            result = self.memory.hold(Value(tensor.detach(), live=True, tracked=True))
+            result = Value(tensor, live=True, tracked=True)
             custom = Custom(node.name(), sources, start, again=None)
             entry = self.append(
                 call_of(synthetic.identity, value),
@@ -371,7 +373,7 @@ class TapeBuilder:
                 custom,
             )
             self.boundaries.append(Boundary(node, entry, [0]))
-            return result
+            return self.memory.hold(result)
         if not tensor.numel():
             return value
         result = self.memory.hold(Value(tensor.detach(), live=True, tracked=True))

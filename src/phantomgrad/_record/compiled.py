@@ -9,6 +9,7 @@ So the rules see the user's lines, and training gets the very numbers that it wo
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from phantomgrad._record.methods import TensorMethods
 from phantomgrad._record.outside_writes import Watch
 from phantomgrad._record.subgraph import Subgraph, edge_of
 from phantomgrad._record.twin import twin_of
-from phantomgrad._record.undo import Undo, generators_for, random_state_kept
+from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import (
     Call,
@@ -39,10 +40,10 @@ from phantomgrad._tape.model import (
     call_of,
     tensors_in,
 )
-from phantomgrad._tape.numerics import is_continuous, same
+from phantomgrad._tape.numerics import differs, is_continuous
 from phantomgrad._tape.reverse import paired
 from phantomgrad._tape.synthetic import Geometry
-from phantomgrad._torch import dispatch, dynamo, graph
+from phantomgrad._torch import device, dispatch, dynamo, graph
 
 _Watches = dict[int, tuple[Watch, int]]
 """Arguments that may be written, by their place, each with its version before the call."""
@@ -120,11 +121,15 @@ class CompiledCalls:
         call, twin = None, _Twin()
         watches: _Watches = {}
         if methods.listening():
-            casts = functions.autocast_settings()
+            casts = device.autocast_settings()
             with methods.event():
                 call = self._enter(compiled, args, casts)
         if call is not None and call.is_live:
-            twin = self._run_twin(call)
+            # Its own backward runs only if it has hooks or custom functions, which few have.
+            saves = not self._builder.retention.is_large
+            twin = self._run_twin(call, saves=saves)
+            if not saves and (twin.results is None or twin.leaves):
+                twin = self._run_twin(call, saves=True)
         with methods.event():
             watches = self._guard(args, _writable(compiled, args, twin), call)
         if self._builder.failure:  # perhaps for want of memory, which the twin would hold on to
@@ -158,22 +163,21 @@ class CompiledCalls:
             if dispatch.is_wrapper(tensor) or dispatch.storage_key(tensor) is None:
                 self._abandon(f"compiled code is given a {type(tensor).__name__}", trace)
                 return None
-        generators = generators_for(tensor.device for tensor in tensors.values())
         return CompiledCall(
             compiled,
             args,
             trace,
             casts,
-            random=tuple((generator, generator.get_state()) for generator in generators),
+            random=device.random_states(tensor.device for tensor in tensors.values()),
             values={n: builder.memory.hold(builder.read(tensor)) for n, tensor in tensors.items()},
             layouts={n: Geometry.of(tensor) for n, tensor in tensors.items()},
             edges={n: edge_of(tensor) for n, tensor in tensors.items() if tensor.requires_grad},
         )
 
-    def _run_twin(self, call: CompiledCall) -> _Twin:
+    def _run_twin(self, call: CompiledCall, *, saves: bool) -> _Twin:
         builder = self._builder
         if call.graph.module is None or call.graph.holds_tensors:
-            return _Twin(may_talk=_is_distributed())
+            return _Twin(may_talk=graph.has_process_group())
         copies, leaves, first = list(call.args), [], len(builder.entries)
         with self._methods.event():
             for place, source in call.values.items():
@@ -187,20 +191,18 @@ class CompiledCalls:
                     copies[place] = Parameter(copy, requires_grad=False)
                 if source.live:
                     entrance = call_of(synthetic.copied_in, source)
-                    self._bind(
-                        copy, builder.add(entrance, copy.detach(), source.tracked, call.trace)
-                    )
+                    self._bind(copy, builder.add(entrance, copy, source.tracked, call.trace))
         if builder.failure:
             return _Twin()
         entrances = builder.entries[first:]
         marks = (len(builder.boundaries), len(self._methods.hook_sites))
         self._in_twin = True
         try:
-            with random_state_kept(), _isolated():
+            with random_state_kept(), _isolated(saves=saves):
                 results = twin_of(call.graph)(*copies)
                 states = call.random_states()
         except Exception as error:  # the compiled code may well manage what the twin cannot
-            return _Twin(may_talk=isinstance(error, _Collective) or _is_distributed())
+            return _Twin(may_talk=isinstance(error, _Collective) or graph.has_process_group())
         finally:
             self._in_twin = False
         is_plain = marks == (len(builder.boundaries), len(self._methods.hook_sites))
@@ -228,7 +230,7 @@ class CompiledCalls:
         builder, written = self._builder, []
         for place, (watch, version) in watches.items():
             tensor = call.args[place]
-            if dispatch.version(tensor) != version or watch.changed:
+            if dispatch.version(tensor) != version or watch.poll():
                 written.append(place)
                 block = builder.memory.block(tensor)
                 builder.outside_writes.by_block[block].remove(watch)
@@ -292,16 +294,18 @@ class CompiledCalls:
         builder = self._builder
         source = builder.memory.hold(builder.read(eager))
         tracked = real.grad_fn is not None
-        result = Value(real.detach(), live=source.live or tracked, tracked=tracked)
+        result = Value(real, live=source.live or tracked, tracked=tracked)
         constants = [builder.memory.hold(Value(tensor.detach())) for tensor in (eager, real)]
-        return builder.append(call_of(synthetic.handed_over, source, *constants), [result], trace)
+        entry = builder.append(call_of(synthetic.handed_over, source, *constants), [result], trace)
+        builder.memory.keep(result, real)
+        return entry
 
     def _opaque(self, call: CompiledCall, again: Call | None, outputs: Sequence[Tensor]) -> Entry:
         """Without a twin, the graph is one custom function, to be checked from outside."""
         reason = "this compiled code has no eager twin, so its inner operations were not seen"
         self.blind_spots.setdefault(reason, call.trace)
         inputs = list(call.values.values())
-        results = [Value(out.detach(), True, out.grad_fn is not None) for out in outputs]
+        results = [Value(out, True, out.grad_fn is not None) for out in outputs]
         custom = None
         if any(result.tracked for result in results):
             sources = tuple(value for value in inputs if value.tracked)
@@ -337,37 +341,30 @@ def _is_weight(tensor: Tensor) -> bool:
 
 def _writable(compiled: dynamo.CompiledGraph, args: Sequence[Any], twin: _Twin) -> list[int]:
     """The places of the arguments that a call may write. Of weights, which are large, few are."""
-    return [
-        place
-        for place, arg in enumerate(args)
-        if isinstance(arg, Tensor)
-        and (
-            not _is_weight(arg)
-            or place in compiled.written
-            or (bool(twin.copies) and not same(arg, twin.copies[place]))
-        )
-    ]
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    tensors = {place: arg for place, arg in enumerate(args) if isinstance(arg, Tensor)}
+    weights = [place for place, arg in tensors.items() if _is_weight(arg)]
+    changes = device.read([differs(args[n], twin.copies[n]) for n in weights if twin.copies])
+    changed = compiled.written.union(itertools.compress(weights, changes))
+    return [place for place, arg in tensors.items() if place in changed or not _is_weight(arg)]
 
 
 @contextlib.contextmanager
-def _isolated() -> Iterator[None]:
-    """Keep a twin from changing grad mode, feeding a checkpoint around it, or communicating."""
+def _isolated(*, saves: bool) -> Iterator[None]:
+    """Keep a twin from changing grad mode, feeding a checkpoint around it, or communicating.
+
+    Unless it `saves`, its graph holds no tensors, and cannot be differentiated.
+    """
 
     def refuse_collectives(op: dispatch.Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if dispatch.is_collective(op):
+        if dispatch.info_of(op).is_collective:
             raise _Collective
         return op(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(dynamo.modes_kept())
-        if graph.saved_tensor_hook() is not None:
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-            )
-        if _is_distributed():
+        if not saves or graph.saved_tensor_hook() is not None:
+            pack = Tensor.detach if saves else lambda _: None
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t))
+        if graph.has_process_group():
             stack.enter_context(dispatch.Mode(refuse_collectives))
         yield

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace
-from phantomgrad._record import functions
 from phantomgrad._record.subgraph import Edge
 from phantomgrad._tape.model import Call, Value
 from phantomgrad._tape.synthetic import Geometry
-from phantomgrad._torch import dynamo
+from phantomgrad._torch import device, dynamo
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +23,7 @@ class CompiledCall:
     args: tuple[Any, ...]
     trace: Trace
     casts: dict[str, torch.dtype]
-    random: tuple[tuple[torch.Generator, Tensor], ...]
+    random: device.RandomStates
     values: Mapping[int, Value]
     layouts: Mapping[int, Geometry]
     edges: Mapping[int, Edge]
@@ -48,18 +47,16 @@ class CompiledCall:
     def repeated(self, function: Callable[..., Any], slots: Sequence[int]) -> Call:
         """The call once more, on copies. `slots` pick from its results, and then its arguments."""
         layouts, casts = self.layouts, self.casts
-        dtypes = {place: self.args[place].dtype for place in layouts}
 
         def compiled_graph(*args: Any) -> list[Tensor]:
-            if any(args[place].dtype != dtype for place, dtype in dtypes.items()):
-                raise TypeError("compiled code runs only in the dtypes that it was compiled for")
             copies = [laid_out(x, layouts[n]) if n in layouts else x for n, x in enumerate(args)]
-            with dynamo.modes_kept(), functions.autocasting(casts):
+            with dynamo.modes_kept(), device.autocasting(casts):
                 tensors = [*function(*copies), *copies]
             return [tensors[slot] for slot in slots]
 
         args = tuple(self.values.get(place, arg) for place, arg in enumerate(self.args))
-        return Call(compiled_graph, args, {}, tuple(self.values.values()), random=self.random)
+        inputs = tuple(self.values.values())
+        return Call(compiled_graph, args, {}, inputs, random=self.random, is_kernel=True)
 
 
 def laid_out(tensor: Tensor, layout: Geometry) -> Tensor:

@@ -1,12 +1,14 @@
 """Run a real backward pass that leaves no mark, for `audit`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from phantomgrad import _interrupts
 from phantomgrad._record.backward import call_traced
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo
@@ -20,6 +22,8 @@ class _Stepped(Exception):
 
 
 def run(loss: Tensor, recorder: Recorder, undo: Undo) -> None:
+    if recorder.builder.failure:
+        return
     found = [graph.leaf_of(node) for node in graph.walk([loss.grad_fn])]
     found += [value.leaf for value in recorder.builder.leaves.values()]
     leaves = {id(leaf): leaf for leaf in [*found, loss] if leaf is not None and leaf.is_leaf}
@@ -28,13 +32,17 @@ def run(loss: Tensor, recorder: Recorder, undo: Undo) -> None:
             if leaf.requires_grad:
                 undo.clear_gradient(leaf)
                 stack.enter_context(_contained(leaf, recorder))
-        own = {node for run in recorder.compiled.runs for node in run.subgraph.nodes}
-        if recorder.builder.foreign and own:
-            nodes = set(graph.walk([loss.grad_fn])) - own
-            if not any(dynamo.is_compiled(getattr(node, "_forward_cls", object)) for node in nodes):
-                stack.enter_context(dynamo.retaining_allowed())
         # A graph from before the audit is the user's to run backward through later.
-        loss.backward(retain_graph=bool(recorder.builder.foreign))
+        retains = bool(recorder.builder.foreign)
+        if retains:
+            own = {node for run in recorder.compiled.runs for node in run.subgraph.nodes}
+            older = (graph.function_of(n) for n in graph.walk([loss.grad_fn]) if n not in own)
+            if any(function and dynamo.is_compiled(function) for function in older):
+                reason = "it uses a result of compiled code from before the audit, whose backward"
+                recorder.builder.abandon(f"{reason} can run only once")
+                return
+            stack.enter_context(dynamo.retaining_allowed())
+        _interrupts.interruptibly(functools.partial(loss.backward, retain_graph=retains))
 
 
 @contextlib.contextmanager

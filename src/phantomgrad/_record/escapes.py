@@ -13,7 +13,7 @@ from phantomgrad._record import source_flow
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Call, Value, call_of
-from phantomgrad._tape.numerics import is_continuous, same
+from phantomgrad._tape.numerics import cast, is_continuous, same
 
 _REMEMBERED = 256  # escapes; an older one is found only by its exact number
 _TELLING_DIGITS = 10  # a number this long does not recur by chance
@@ -40,8 +40,12 @@ class Escapes:
         self._by_number: dict[float, Escape] = {}
         self.count = 0
 
-    def leave(self, value: Value) -> None:
-        data, trace = self._builder.memory.hold(value).data, self._builder.trace
+    def clear(self) -> None:
+        for table in (self._recent, self._stored, self._by_number):
+            table.clear()
+
+    def leave(self, value: Value, tensor: Tensor) -> None:
+        data, trace = self._builder.memory.keep(value, tensor).data, self._builder.trace
         number = data.item() if data.numel() == 1 and data.is_floating_point() else None
         escape = Escape(value, number, trace, user_sites(trace))
         self._recent.append(escape)
@@ -63,10 +67,10 @@ class Escapes:
         """Bind a tensor just made from Python or NumPy data to the live value behind it, if any."""
         self._bind(entered, self._tensor(entered))
 
-    def store(self, value: Value) -> None:
+    def store(self, value: Value, tensor: Tensor) -> None:
         """A value's bytes have been taken: to be saved or copied, or to be seen as integers."""
         trace = self._builder.trace
-        self._stored.append(Escape(self._builder.memory.hold(value), None, trace, ()))
+        self._stored.append(Escape(self._builder.memory.keep(value, tensor), None, trace, ()))
 
     def link_bytes(self, entered: Tensor) -> None:
         """Bind a tensor just made from bytes to the stored value that it is a copy of, if any."""
@@ -105,7 +109,7 @@ class Escapes:
         for escape in reversed(self._recent):
             left = escape.value.data
             likely = left.numel() == data.numel() and (escape in feeding or _is_telling(left))
-            if likely and torch.equal(left.to(data).flatten(), data.flatten()):
+            if likely and same(cast(left, data.dtype, data.device).flatten(), data.flatten()):
                 return self._assemble(data, [(None, escape)])
         if parts := self._elements(data, feeding):
             return self._assemble(data, parts)

@@ -1,9 +1,8 @@
 """Notice each call of a `torch.autograd.Function`, of which no dispatch mode is told."""
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.methods import TensorMethods
 from phantomgrad._record.operations import Operations
-from phantomgrad._record.patches import patched
 from phantomgrad._tape.model import tensors_in
-from phantomgrad._torch import graph
+from phantomgrad._torch import device, graph
+from phantomgrad._torch.patches import Patch
 
 
 class FunctionCalls:
@@ -29,17 +28,17 @@ class FunctionCalls:
         self._announced: type | None = None
         self._unannounced: type | None = None
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def patches(self) -> list[Patch]:
+        def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+            return self._apply(function, args, kwargs)
+
         def look_up(function: type, name: str) -> Any:
             return self._look_up(function, name)
 
-        with contextlib.ExitStack() as stack:
-            apply = classmethod(lambda cls, *args, **kwargs: self._apply(cls, args, kwargs))
-            stack.enter_context(patched(graph.APPLY_OWNER, "apply", apply))
-            if graph.APPLY_IS_NATIVE:
-                stack.enter_context(patched(graph.FUNCTION_TYPE, "__getattribute__", look_up))
-            yield
+        patches = [Patch(graph.APPLY_OWNER, "apply", lambda _: classmethod(apply))]
+        if graph.APPLY_IS_NATIVE:
+            patches.append(Patch(graph.FUNCTION_TYPE, "__getattribute__", lambda _: look_up))
+        return patches
 
     def _apply(self, function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = functools.partial(graph.apply_function, function, args, kwargs)
@@ -90,15 +89,18 @@ class FunctionCalls:
     ) -> tuple[Any, Callable[[], None]]:
         """The result of `run`, and a function that puts the end of the call on the tape."""
         builder, collectives, opening = self._builder, self._operations.collectives, None
-        casts = functions.autocast_settings()
+        casts = device.autocast_settings()
         with self._methods.event(), torch.set_grad_enabled(with_grad):
             opening = functions.enter(builder, function, args, kwargs, casts)
         if opening is None:
             return run(), lambda: None
         escapes, observed = self._escapes.count, len(collectives)
+        draws, first = self._operations.draws, len(self._operations.draws)
         with functions.running(builder, opening):
             result = run()
         seen, local = self._escapes.count == escapes, len(collectives) == observed
+        # It may draw from a generator of its own, which only its operations show.
+        opening.again.random += tuple(draws[first:])
 
         def leave() -> None:
             if not builder.failure:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,12 @@ from torch import Tensor
 
 from phantomgrad._frames import Trace
 from phantomgrad._record.builder import Boundary, TapeBuilder
-from phantomgrad._record.undo import generators_for
+from phantomgrad._record.outside_writes import Watch
+from phantomgrad._record.undo import side_effects_undone
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
 from phantomgrad._tape.numerics import is_continuous
-from phantomgrad._torch import dispatch, dynamo, graph
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
+from phantomgrad._torch import device, dynamo, graph
 
 
 @dataclass(frozen=True)
@@ -31,23 +30,11 @@ class Opening:
     trace: Trace
     connected: bool
     """One of its own arguments requires grad, so it will get a node."""
+    watches: Sequence[Watch]
 
     @property
     def is_checkpoint(self) -> bool:
         return self.function is torch.utils.checkpoint.CheckpointFunction
-
-
-def autocast_settings() -> dict[str, torch.dtype]:
-    enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-    return {device: torch.get_autocast_dtype(device) for device in enabled}
-
-
-@contextlib.contextmanager
-def autocasting(casts: dict[str, torch.dtype]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device, dtype in casts.items():
-            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        yield
 
 
 def enter(
@@ -60,23 +47,27 @@ def enter(
     """Read the function's inputs, before its forward runs."""
     tensors = tensors_in((args, kwargs))
     values = [builder.memory.hold(builder.read(tensor)) for tensor in tensors]
-    for tensor, value in zip(tensors, values, strict=True):
-        if value.tracked and value.leaf is None:
-            builder.outside_writes.add(tensor, value, builder.trace)
+    watches = [
+        watch
+        for tensor, value in zip(tensors, values, strict=True)
+        if value.tracked and value.leaf is None
+        if (watch := builder.outside_writes.add(tensor, value, builder.trace))
+    ]
     supply = iter(values)
     slots, keywords = substitute((args, kwargs), Tensor, lambda _: next(supply))
-    generators = generators_for(tensor.device for tensor in tensors)
     again = Call(
         _as_called(function, casts),
         slots,
         keywords,
         tuple(values),
         scratch=tuple(range(len(values))),
-        random=tuple((generator, generator.get_state()) for generator in generators),
+        random=device.random_states(tensor.device for tensor in tensors),
     )
     sources = tuple(slot for slot in (*slots, *keywords.values()) if isinstance(slot, Value))
     connected = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-    return Opening(function, again, sources, len(builder.entries), builder.trace, connected)
+    return Opening(
+        function, again, sources, len(builder.entries), builder.trace, connected, watches
+    )
 
 
 @contextlib.contextmanager
@@ -108,7 +99,7 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
         for o, v in zip(outputs, inner, strict=True)
     )
     inside = [entry.call for entry in builder.entries[opening.start :]]
-    extended = [c for c in inside if dispatch.is_operator(c.op) and not dispatch.is_builtin(c.op)]
+    extended = [c for c in inside if c.info.is_operator and not c.info.is_builtin]
     if not opening.is_checkpoint:
         local = local and not any(call.name in operators.IMPLICIT_SAMPLERS for call in inside)
     opaque = not local or (not opening.is_checkpoint and (lost or bool(extended) or not seen))
@@ -116,11 +107,11 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
     if node is None and not (opaque and local and any(value.live for value in inputs)):
         return
     results = [
-        Value(output.detach(), is_continuous(output), node is not None and output.grad_fn is node)
+        Value(output, is_continuous(output), node is not None and output.grad_fn is node)
         for output in outputs
     ]
     repeatable = local and not (opening.is_checkpoint or dynamo.is_compiled(opening.function))
-    again = opening.again if repeatable else None
+    again = replace(opening.again, is_kernel=opaque) if repeatable else None
     name = opening.function.__name__
     if again and extended and graph.is_generated(opening.function):
         again, name = extended[0], extended[0].name
@@ -144,7 +135,7 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
             builder.memory.bind(output, value)
     if node is not None:
         slots = [o.output_nr if v.tracked else None for o, v in zip(outputs, results, strict=True)]
-        builder.boundaries.append(Boundary(node, entry, slots))
+        builder.boundaries.append(Boundary(node, entry, slots, opening.watches))
 
 
 def unseen_call(outputs: Sequence[Tensor], inputs: Sequence[Value]) -> Call:
@@ -156,8 +147,9 @@ def _as_called(function: type, casts: dict[str, torch.dtype]) -> Callable[..., A
     """The function's `apply`, under the autocast settings that it was called with."""
 
     def apply(*args: Any, **kwargs: Any) -> Any:
-        with autocasting(casts):
+        with side_effects_undone(tensors_in((args, kwargs))), device.autocasting(casts):
             return graph.apply_function(function, args, kwargs)
 
     apply.__name__ = function.__name__
+    vars(apply)["function"] = function
     return apply

@@ -16,10 +16,25 @@ from phantomgrad._frames import Trace
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.operations import Operations
-from phantomgrad._record.patches import patched
 from phantomgrad._tape import synthetic
 from phantomgrad._tape.model import Hazard, Value, call_of
 from phantomgrad._torch import dispatch, dynamo, graph
+from phantomgrad._torch.patches import Patch
+
+
+class _NoticedOnLookup:
+    """A method that is noticed just before it is called, and not from a frame around it.
+
+    Torch warns about `float(tensor)` in the name of the calling frame, which must be the user's.
+    """
+
+    def __init__(self, method: Any, notice: Callable[[Tensor], None]) -> None:
+        self._method, self._notice = method, notice
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        if tensor is not None:
+            self._notice(tensor)
+        return self._method.__get__(tensor, owner)
 
 
 class TensorMethods:
@@ -31,10 +46,8 @@ class TensorMethods:
         self.hook_sites: dict[int, Trace] = {}
         """Where each tensor hook was registered, by its key in its table."""
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def patches(self) -> list[Patch]:
         notices: list[tuple[object, str, Callable[..., None]]] = [
-            (Tensor, "__float__", self._left),
             (Tensor, "tolist", self._left),
             (Tensor, "numpy", self._exposed),
             (Tensor, "__dlpack__", self._left),
@@ -46,15 +59,19 @@ class TensorMethods:
             (Tensor, "register_hook", self._hooked),
             (saved_tensors_hooks, "__enter__", self._saving),
         ]
-        with contextlib.ExitStack() as stack:
-            for owner, name, notice in notices:
-                stack.enter_context(
-                    patched(owner, name, self._noticing(getattr(owner, name), notice))
-                )
-            wrap = self._noticing(getattr(Tensor, dispatch.WRAP_AS_SUBCLASS), self._wrapped)
-            stack.enter_context(patched(Tensor, dispatch.WRAP_AS_SUBCLASS, staticmethod(wrap)))
-            stack.enter_context(patched(Tensor, "data", self._noticing_assignment()))
-            yield
+        return [
+            *(
+                Patch(owner, name, functools.partial(self._noticing, notice=notice))
+                for owner, name, notice in notices
+            ),
+            Patch(
+                Tensor,
+                dispatch.WRAP_AS_SUBCLASS,
+                lambda real: staticmethod(self._noticing(real, self._wrapped)),
+            ),
+            Patch(Tensor, "data", self._noticing_assignment),
+            Patch(Tensor, "__float__", lambda real: _NoticedOnLookup(real, self._converted)),
+        ]
 
     def listening(self) -> bool:
         operations = self._operations
@@ -85,9 +102,7 @@ class TensorMethods:
 
         return noticed
 
-    def _noticing_assignment(self) -> property:
-        original: Any = Tensor.data
-
+    def _noticing_assignment(self, original: Any) -> property:
         def assign(tensor: Tensor, data: Tensor) -> None:
             builder = self._builder
             noticed = self.listening() and isinstance(data, Tensor) and not is_lazy(tensor)
@@ -107,13 +122,18 @@ class TensorMethods:
         value = self._builder.read(tensor)
         return value if value.live else None
 
+    def _converted(self, tensor: Tensor) -> None:
+        if self.listening():
+            with self.event():
+                self._left(None, tensor)
+
     def _left(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
-            self._escapes.leave(value)
+            self._escapes.leave(value, tensor)
 
     def _stored(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
-            self._escapes.store(value)
+            self._escapes.store(value, tensor)
 
     def _entered(self, tensor: Tensor, *_: object) -> None:
         if self._escapes.count:
@@ -121,7 +141,7 @@ class TensorMethods:
 
     def _exposed(self, _: object, tensor: Tensor) -> None:
         if value := self._live(tensor):
-            self._escapes.leave(value)
+            self._escapes.leave(value, tensor)
             self._builder.outside_writes.add(tensor, value, self._builder.trace, exposed=True)
 
     def _pointed_at(self, _: object, tensor: Tensor) -> None:
@@ -136,7 +156,7 @@ class TensorMethods:
     def _wrapped(self, result: Tensor, _: type, data: Tensor, *rest: object) -> None:
         """`nn.Parameter(data)` makes a new leaf."""
         if data.grad_fn is not None and (value := self._live(data)):
-            cut = self._builder.add(call_of(synthetic.identity, value), result.detach(), False)
+            cut = self._builder.add(call_of(synthetic.identity, value), result, False)
             self._builder.memory.bind(result, cut)
 
     def _hooked(self, handle: Any, tensor: Tensor, *rest: object) -> None:

@@ -9,60 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from phantomgrad import _frames
+from phantomgrad import _frames, _interrupts
 from phantomgrad._frames import Trace
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
-from phantomgrad._record.undo import Undo, generators_for
+from phantomgrad._record.invocation import Invocation
+from phantomgrad._record.memory import Block, Write
+from phantomgrad._record.undo import Undo
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Entry, Hazard, Value, call_of, substitute, tensors_in
 from phantomgrad._tape.numerics import is_continuous
 from phantomgrad._tape.synthetic import Geometry
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._torch import device, dispatch, graph
 from phantomgrad._torch.dispatch import Op
 
-
-@dataclass(frozen=True, slots=True)
-class _Invocation:
-    """An operator about to run on the user's tensors."""
-
-    op: Op
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    tensors: list[Tensor]
-    written: list[Tensor]
-    statistics: list[Tensor]
-    """Running statistics, which it updates on the side."""
-    random: tuple[tuple[torch.Generator, Tensor], ...]
-
-    @staticmethod
-    def of(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Invocation":
-        tensors = tensors_in((args, kwargs))
-        declared = dispatch.written_arguments(op)
-        normalises = dispatch.name_of(op) in operators.RUNNING_STATISTICS
-        running = ("running_mean", "running_var") if normalises else ()
-        written, statistics = [], []
-        if declared or running:
-            named = dispatch.named_arguments(op, args, kwargs)
-            written = tensors_in([named[name] for name in declared if name not in running])
-            statistics = tensors_in([named.get(name) for name in running])
-        generators: list[torch.Generator] = []
-        if not dispatch.is_builtin(op) or dispatch.has_tag(op, torch.Tag.nondeterministic_seeded):
-            own = kwargs.get("generator")
-            generators = generators_for(t.device for t in tensors) if own is None else [own]
-        random = tuple((generator, generator.get_state()) for generator in generators)
-        return _Invocation(op, args, kwargs, tensors, written, statistics, random)
-
-    def returning(self) -> "_Invocation":
-        """The same call without `out=`, which autograd cannot differentiate."""
-        if not self.written or (op := dispatch.without_out(self.op)) is None:
-            return self
-        outs = dispatch.written_arguments(self.op)
-        kwargs = {key: item for key, item in self.kwargs.items() if key not in outs}
-        return _Invocation.of(op, self.args, kwargs)
-
-    def places(self, some: list[Tensor]) -> tuple[int, ...]:
-        return tuple([id(tensor) for tensor in self.tensors].index(id(one)) for one in some)
+_UNTAPED = operators.SHAPE_ONLY | operators.REBINDING
 
 
 @dataclass(frozen=True)
@@ -71,8 +32,8 @@ class Collective:
 
     name: str
     trace: Trace
-    storages: frozenset[int | None]
-    """Those of its tensors, if it sent live values outside any custom function."""
+    blocks: frozenset[Block]
+    """The memory of its tensors, if it sent live values outside any custom function."""
 
 
 class Operations:
@@ -90,6 +51,8 @@ class Operations:
         self.mode = dispatch.Mode(self._dispatch)
         self.thread = threading.get_ident()
         self.collectives: list[Collective] = []
+        self.draws: list[tuple[device.RandomSource, Tensor]] = []
+        """The generators that were drawn from inside custom functions, with their states before."""
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -105,19 +68,25 @@ class Operations:
         if not self.collectives:
             return []
         inputs = [value for entry in entries for value in entry.call.inputs if not value.tracked]
-        used = {dispatch.storage_key(value.data) for value in inputs}
-        return list({c.trace: c for c in self.collectives if c.storages & used}.values())
+        used = {self._builder.memory.place(value)[0] for value in inputs}
+        return list({c.trace: c for c in self.collectives if c.blocks & used}.values())
 
     def _dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _interrupts.check()
         if self._on_operation is not None:
             self._on_operation(op, args, kwargs)
         invocation = call = None
         try:
-            invocation = _Invocation.of(op, args, kwargs)
+            invocation = Invocation(op, args, kwargs)
             call = self._before(invocation)
         except Exception as error:
             self._builder.abandon(f"recording failed with {error!r}")
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            if invocation is None or not self._makes_room(invocation, error):
+                raise
+            call, result = None, op(*args, **kwargs)
         try:
             if invocation is not None:
                 self._after(invocation, call, tensors_in(result))
@@ -125,28 +94,43 @@ class Operations:
             self._builder.abandon(f"recording failed with {error!r}")
         return result
 
+    def _makes_room(self, invocation: Invocation, error: Exception) -> bool:
+        """Give the tape's memory back, if an operation that is safe to retry ran short of it."""
+        is_pure = invocation.info.is_builtin and not (invocation.written or invocation.statistics)
+        if self._builder.failure or not (is_pure and device.is_out_of_memory(error)):
+            return False
+        self._builder.abandon("the step itself needs the memory that its record took")
+        for source, state in invocation.random:
+            source.set_state(state)
+        return True
+
     def _locate(self) -> None:
         # An accelerator's backward thread has no user frames: it works for the last line seen.
         if threading.get_ident() == self.thread:
             self._builder.trace = _frames.capture()
 
-    def _before(self, invocation: _Invocation) -> Call | None:
+    def _before(self, invocation: Invocation) -> Call | None:
         """Read an operation's inputs, and save what it will overwrite."""
-        builder, name = self._builder, dispatch.name_of(invocation.op)
+        builder, info = self._builder, invocation.info
         targets = invocation.written + invocation.statistics
-        if self._undo is not None:
+        if self._undo is not None and (targets or invocation.random):
             self._undo.keep(targets, invocation.random)
         if builder.failure:
             return None
+        if builder.depth:
+            self.draws += invocation.random
         call = None
-        if dispatch.is_collective(invocation.op):
-            self._exchange(name, invocation.tensors)
-        elif name not in operators.SHAPE_ONLY and name not in operators.REBINDING:
-            arguments = (*invocation.args, *invocation.kwargs.values())
-            numbers = self._escapes.count and float in map(type, arguments)
-            if numbers or any(map(builder.may_be_live, invocation.tensors)):
-                self._locate()
-                call = self._call(invocation.returning())
+        if info.is_collective:
+            self._exchange(info.name, invocation.tensors)
+        elif info.name not in _UNTAPED and (
+            any(map(builder.may_be_live, invocation.tensors))
+            or (
+                self._escapes.count
+                and float in map(type, (*invocation.args, *invocation.kwargs.values()))
+            )
+        ):
+            self._locate()
+            call = self._call(invocation.as_recorded())
         for tensor in targets:
             self._overwrite(tensor)
         return call
@@ -157,34 +141,40 @@ class Operations:
         live = not builder.depth and any(
             builder.may_be_live(t) and builder.read(t).live for t in tensors
         )
-        storages = frozenset(map(dispatch.storage_key, tensors if live else ()))
-        self.collectives.append(Collective(name, builder.trace, storages))
+        blocks = frozenset(map(builder.memory.block, tensors if live else ()))
+        self.collectives.append(Collective(name, builder.trace, blocks))
 
-    def _call(self, invocation: _Invocation) -> Call | None:
-        builder, op, tensors = self._builder, invocation.op, invocation.tensors
+    def _call(self, invocation: Invocation) -> Call | None:
+        builder, info, tensors = self._builder, invocation.info, invocation.tensors
         if (wrapper := next(filter(dispatch.is_wrapper, tensors), None)) is not None:
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
                 builder.abandon(f"operations on {type(wrapper).__name__} cannot be replayed")
             return None
-        values = [builder.read(tensor) for tensor in tensors]
-        if dispatch.name_of(op) == "_local_scalar_dense":
+        values = tuple(map(builder.read, tensors))
+        if info.name == "_local_scalar_dense":
             if values[0].live:
-                self._escapes.leave(values[0])
+                self._escapes.leave(values[0], tensors[0])
             return None
         supply = iter(values)
-        args, kwargs = substitute(
-            (invocation.args, invocation.kwargs), Tensor, lambda _: next(supply)
+
+        def take(_: Tensor) -> Value:
+            return next(supply)
+
+        call = Call(
+            invocation.op,
+            substitute(invocation.args, Tensor, take),
+            invocation.kwargs and substitute(invocation.kwargs, Tensor, take),
+            values,
+            invocation.places(invocation.written) if invocation.written else (),
+            invocation.places(invocation.statistics) if invocation.statistics else (),
+            invocation.random,
+            is_kernel=info.is_operator and not info.is_builtin,
         )
-        writes, scratch = (
-            invocation.places(invocation.written),
-            invocation.places(invocation.statistics),
-        )
-        call = Call(op, args, kwargs, tuple(values), writes, scratch, invocation.random)
-        if self._escapes.count and not dispatch.is_view(op):
+        if self._escapes.count and not info.is_view:
             call = self._escapes.link_scalar(call)
-        if not any(value.live for value in call.inputs) and not _makes_mask(call):
+        if not _is_live(call) and not _makes_mask(call):
             return None
-        if not dispatch.is_view(op):
+        if not info.is_view:
             for tensor, value in zip(tensors, values, strict=True):
                 builder.hold_input(tensor, value)
         return call
@@ -199,17 +189,16 @@ class Operations:
             self._locate()
             builder.hazards.append(Hazard("overwritten", builder.trace, saved))
 
-    def _after(self, invocation: _Invocation, call: Call | None, outputs: list[Tensor]) -> None:
+    def _after(self, invocation: Invocation, call: Call | None, outputs: list[Tensor]) -> None:
         """Put an operation's results on the tape."""
-        builder, memory = self._builder, self._builder.memory
-        if self._undo is not None:
+        builder, memory, name = self._builder, self._builder.memory, invocation.info.name
+        if self._undo is not None and not invocation.info.is_view:
             self._undo.made(outputs, invocation.tensors)
         if builder.failure:
             return
-        name = dispatch.name_of(invocation.op)
-        outputs += [
-            tensor for tensor in invocation.written if all(tensor is not o for o in outputs)
-        ]
+        for tensor in invocation.written:
+            if all(tensor is not output for output in outputs):
+                outputs.append(tensor)
         if name == "lift_fresh" and call is None:
             if self._escapes.count:
                 self._locate()
@@ -226,13 +215,12 @@ class Operations:
             if call is None:
                 self._escapes.link_bytes(outputs[0])
             else:
-                self._escapes.store(call.inputs[0])
-        elif call and any(v.live for v in call.inputs) and any(map(is_continuous, outputs)):
+                self._escapes.store(call.inputs[0], invocation.tensors[0])
+        elif call and _is_live(call) and any(map(is_continuous, outputs)):
             self._append(invocation, call, outputs)
         elif call is not None and _makes_mask(call) and not invocation.written:
-            mask = memory.hold(Value(outputs[0].detach()))
-            builder.append(call, [mask], builder.trace)
-            memory.write(outputs[0], mask, builder.trace)
+            mask = builder.append(call, [Value(outputs[0])], builder.trace).results[0]
+            memory.write(outputs[0], memory.hold(mask), builder.trace)
             memory.bind(outputs[0], mask)
         else:
             for tensor in invocation.written:
@@ -240,36 +228,40 @@ class Operations:
                     self._locate()
                     memory.write(tensor, memory.hold(builder.constant(tensor)), builder.trace)
 
-    def _append(self, invocation: _Invocation, call: Call, outputs: list[Tensor]) -> None:
-        builder, memory, op = self._builder, self._builder.memory, invocation.op
+    def _append(self, invocation: Invocation, call: Call, outputs: list[Tensor]) -> None:
+        builder, memory, trace = self._builder, self._builder.memory, self._builder.trace
         detaches = call.name in operators.DETACHING
         followed = torch.is_grad_enabled() and not detaches and any(v.tracked for v in call.inputs)
-        results = [
-            Value(output.detach(), is_continuous(output), followed and is_continuous(output))
-            for output in outputs
-        ]
+        results = []
+        for output in outputs:
+            is_live = is_continuous(output)
+            results.append(Value(output, is_live, followed and is_live))
         if call.name == "as_strided":  # its numbers are absolute, and the replay's storage differs
-            here, there = Geometry.of(outputs[0]), Geometry.of(call.inputs[0].data)
+            here, there = Geometry.of(outputs[0]), Geometry.of(invocation.tensors[0])
             around = memory.hold(builder.constant(outputs[0]))
-            call = call_of(synthetic.overlay, around, call.inputs[0], here, there)
-        builder.append(call, results, builder.trace)
-        aliases = dispatch.is_view(op) or dispatch.has_tag(op, torch.Tag.inplace_view)
+            call = call_of(synthetic.overlay, around, here, (call.inputs[0], there))
+        builder.append(call, results, trace)
+        aliases = invocation.info.is_view or invocation.info.is_inplace_view
+        written = () if aliases else list(map(id, invocation.written))
         for output, value in zip(outputs, results, strict=True):
-            is_written = not aliases and any(output is tensor for tensor in invocation.written)
+            is_written = id(output) in written
+            block, geometry = memory.place(value)
             if not aliases:
                 memory.hold(value)
-            if is_written or (value.live and not memory.block(output).writes):
-                memory.write(output, value, builder.trace)
+            if geometry and (is_written or (value.live and not block.writes)):
+                block.writes.append(Write(value, geometry, trace))
             # A weight that was written is read afresh, and not as the result of that write.
             if value.live and not (is_written and _is_weight(output)):
-                memory.bind(output, value).touched = builder.trace if is_written else ()
+                memory.bind(output, value, block).touched = trace if is_written else ()
         if detaches and (binding := memory.binding(invocation.tensors[0])):
-            binding.touched = builder.trace
+            binding.touched = trace
         if followed and (hook := graph.saved_tensor_hook()) is not None:
-            builder.saving.setdefault(hook, Hazard("recomputed", builder.trace, [])).values.extend(
-                results
-            )
+            builder.saving.setdefault(hook, Hazard("recomputed", trace, [])).values.extend(results)
         builder.check_budget()
+
+
+def _is_live(call: Call) -> bool:
+    return any(value.live for value in call.inputs)
 
 
 def _makes_mask(call: Call) -> bool:

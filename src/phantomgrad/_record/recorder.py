@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
 from phantomgrad._record.builder import TapeBuilder
@@ -17,6 +18,7 @@ from phantomgrad._record.operations import Operations
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tape
 from phantomgrad._torch import dispatch, dynamo
+from phantomgrad._torch.patches import PatchSet
 
 
 class Recorder:
@@ -25,26 +27,37 @@ class Recorder:
     def __init__(
         self,
         undo: Undo | None = None,
-        budget: int | None = None,
         on_operation: dispatch.Handler | None = None,
     ) -> None:
-        self.builder = TapeBuilder(budget)
-        escapes = Escapes(self.builder)
+        self.trains = undo is None
+        """The backward pass is the user's own, and not a dry run."""
+        self.builder = TapeBuilder()
+        self._escapes = escapes = Escapes(self.builder)
         self.operations = Operations(self.builder, escapes, undo, on_operation)
         self.methods = TensorMethods(self.builder, escapes, self.operations)
-        self._function_calls = FunctionCalls(self.builder, escapes, self.operations, self.methods)
+        functions = FunctionCalls(self.builder, escapes, self.operations, self.methods)
         self.compiled = CompiledCalls(self.builder, self.methods, self.operations.mode, undo)
+        self._patches = PatchSet([*self.methods.patches(), *functions.patches()])
         self._installed = contextlib.ExitStack()
 
     def start(self) -> None:
-        self._installed.enter_context(self.methods.installed())
-        self._installed.enter_context(self._function_calls.installed())
+        self._installed.enter_context(self._patches)
         handler = functools.partial(self.compiled.call, self.paused)
         self._installed.enter_context(dynamo.intercepting(handler, self.paused))
         self._installed.enter_context(self.operations.installed())
 
     def stop(self) -> None:
         self._installed.close()
+
+    def close(self) -> None:
+        """Stop, and free every tensor now: the parts refer to each other, so the collector would
+        get to them only much later."""
+        self.stop()
+        self.builder.abandon("it was over")
+        for table in (self._escapes, self.operations.collectives, self.operations.draws):
+            table.clear()
+        self.methods.hook_tables.clear()
+        self.compiled.runs.clear()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -60,7 +73,7 @@ class Recorder:
     def register(self, parameters: Iterable[Tensor]) -> None:
         """Judge the loss as a function of these tensors as they are now."""
         for parameter in parameters:
-            if not dispatch.is_wrapper(parameter):
+            if not (is_lazy(parameter) or dispatch.is_wrapper(parameter)):
                 self.builder.pin(parameter)
 
     def tape(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Tape:
@@ -70,8 +83,8 @@ class Recorder:
         with torch.enable_grad():
             values = [builder.read(root) for root in roots]
         pairs = [
-            (value, torch.ones_like(value.data) if seed is None else seed.detach())
-            for value, seed in zip(values, seeds, strict=True)
+            (builder.memory.keep(value, root), torch.ones_like(root) if s is None else s.detach())
+            for value, root, s in zip(values, roots, seeds, strict=True)
         ]
         hazards = (*builder.hazards, *builder.saving.values())
         return Tape(tuple(builder.entries), pairs, hazards, dict(builder.foreign))

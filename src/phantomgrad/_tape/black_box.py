@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phantomgrad._tape import replay
+from phantomgrad._tape import errors, replay, tolerances
 from phantomgrad._tape.finite_difference import Point, Probe, SlopeCheck, scale_of
 from phantomgrad._tape.model import Call, Tape, Value
 from phantomgrad._tape.nudge import Nudge
@@ -20,10 +20,9 @@ from phantomgrad._tape.numerics import (
     noise,
     norm,
     rms,
-    tolerance,
+    unwiden,
     widen,
 )
-from phantomgrad._torch import dispatch
 
 _SEEDS = (1, 2)  # one direction may happen to be level with the error
 _TANGENT = 2.0**-14
@@ -42,8 +41,8 @@ class Claim:
 
     @property
     def allowed(self) -> float:
-        tensors = [value.data for value in self.call.inputs if value.live]
-        return 2 * tolerance(epsilon([*tensors, *(a for a in self.adjoints if a is not None)]))
+        tensors = [value for value in self.call.inputs if value.live]
+        return tolerances.secant(epsilon([*tensors, *(a for a in self.adjoints if a is not None)]))
 
 
 class BlackBox:
@@ -63,6 +62,8 @@ class BlackBox:
             for seed in _SEEDS if data.numel() else ():
                 direction = {value: noise(data, seed) * size * data.isfinite()}
                 verdict = _judge(probe, claim.gradients, direction, claim.allowed)
+                if verdict.blurred and value in claim.gradients:
+                    verdict = _judge_uphill(probe, claim, direction)
                 if not verdict.agrees:
                     doubts.append((value, verdict))
                     break
@@ -79,11 +80,13 @@ class BlackBox:
             return False
         try:
             probe = Probe(claim.call, claim.adjoints)
-        except Exception:  # a custom function may fail in any way when it is run again
+        except Exception as error:  # a custom function may fail in any way when it is run again
+            errors.abort_if_out_of_memory(error)
             return False
+        gaps = {value: gap.to(probe.point[value].device) for value, gap in gaps.items()}
         size = {v: scale_of(probe.point[v]) / norm(g, torch.inf) for v, g in gaps.items()}
         for seed in _SEEDS:
-            direction = {v: widen(gap) * noise(gap, seed) * size[v] for v, gap in gaps.items()}
+            direction = {v: gap * noise(gap, seed) * size[v] for v, gap in gaps.items()}
             margin = 0.05 * joint_norm(gap * direction[value] for value, gap in gaps.items())
             verdict = probe.judge(claim.gradients, direction, margin)
             if not verdict.agrees:
@@ -93,9 +96,9 @@ class BlackBox:
     @staticmethod
     def measure_gap(claim: Claim, value: Value) -> Tensor | None:
         """The true gradient of an input less the claimed one, if the input is small."""
-        if value.data.numel() > _LARGEST_MEASURED or value.data.is_complex():
+        if value.numel > _LARGEST_MEASURED or value.dtype.is_complex:
             return None
-        true = finite(Probe(claim.call, claim.adjoints).measure(value))
+        true = finite(unwiden(Probe(claim.call, claim.adjoints).measure(value), value.device))
         gap = true - finite(claim.gradients[value]) if value in claim.gradients else true
         return torch.where(gap.abs() > 1e-3 * gap.abs().max(), gap, 0) if gap.any() else None
 
@@ -106,10 +109,10 @@ class BlackBox:
         `beside` looks just beside the recorded point, where ties are broken.
         """
         # Running it again must reproduce the claim, or it says nothing of the real backward.
-        if not dispatch.is_builtin(claim.call.op) and differences(
-            probe.gradient(), claim.gradients, claim.allowed, missing=True
-        ):
-            return False
+        if not claim.call.info.is_builtin:
+            repeated = {v: unwiden(grad, v.device) for v, grad in probe.gradient().items()}
+            if differences(repeated, claim.gradients, claim.allowed, missing=True):
+                return False
         live = [value for value in claim.call.inputs if value.live]
         centre, *others = (
             self._inputs(live, Nudge(size, seed))
@@ -122,7 +125,7 @@ class BlackBox:
             pace = max(rms(changes[v] / scale_of(centre[v])) for v in live)
             if pace == 0:
                 continue
-            direction = {value: change / pace for value, change in changes.items()}
+            direction = {v: probe.adapted(v, change / pace) for v, change in changes.items()}
             if not _judge(probe, gradients, direction, claim.allowed).agrees:
                 return False
         return True
@@ -137,6 +140,22 @@ class BlackBox:
         return {value: widen(dense(tensor)) for value, tensor in found.items()}
 
 
+def _parts(gradients: Point, direction: Point) -> list[Tensor]:
+    """Each element's contribution to the claimed slope."""
+    pairs = ((gradients[v], change) for v, change in direction.items() if v in gradients)
+    return [finite(gradient).to(change.device) * change for gradient, change in pairs]
+
+
 def _judge(probe: Probe, gradients: Point, direction: Point, allowed: float) -> SlopeCheck:
-    parts = [finite(gradients[v]) * change for v, change in direction.items() if v in gradients]
-    return probe.judge(gradients, direction, allowed * joint_norm(parts))
+    return probe.judge(gradients, direction, allowed * joint_norm(_parts(gradients, direction)))
+
+
+def _judge_uphill(probe: Probe, claim: Claim, direction: Point) -> SlopeCheck:
+    """Flip a random direction's elements so that all their claimed slopes add up.
+
+    The slope then grows with the number of elements, and the rounding error only with its root.
+    That resolves a 16-bit kernel, or one that returns a single number.
+    """
+    ((value, change),), (part,) = direction.items(), _parts(claim.gradients, direction)
+    uphill = {value: torch.where(part.real < 0, -change, change)}
+    return probe.judge(claim.gradients, uphill, claim.allowed * norm(part, 1))

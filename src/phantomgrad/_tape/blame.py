@@ -26,7 +26,9 @@ def first_non_finite(tape: Tape, value: Value) -> tuple[Trace, str]:
     )
 
 
-def last_break(tape: Tape, value: Value) -> Trace:
-    """Where a live value that autograd does not track left the graph."""
-    entries = tape.upstream([value])
-    return next((e.trace for e in reversed(entries) if any(v.tracked for v in e.call.inputs)), ())
+def last_break(tape: Tape, value: Value) -> tuple[Trace, str]:
+    """Where a value that autograd does not track left the graph, if it was ever in it."""
+    for entry in reversed(tape.upstream([value])):
+        if any(source.tracked for source in entry.call.inputs):
+            return entry.trace, "it leaves the graph"
+    return (), "it depends on no trainable tensor"

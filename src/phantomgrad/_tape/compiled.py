@@ -10,22 +10,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phantomgrad._tape import replay
+from phantomgrad._tape import errors, replay
 from phantomgrad._tape.model import Call, Value
+from phantomgrad._tape.nudge import LEAST_RMS
 from phantomgrad._tape.numerics import (
     epsilon,
     finite,
     noise,
     norm,
+    pieces,
     rms,
     single,
+    widen,
 )
 
 Point = Mapping[Value, Tensor]
 """Contents, changes or gradients for some of the graph's inputs."""
 
 _STEPS = (2.0**-14, 2.0**-12, 2.0**-10, 2.0**-8, 2.0**-6, 2.0**-4, 2.0**-2)
-_LEAST_SIZE = 0.02  # of a weight, so that those which start at zero move too
 _FELT = 2.0**-6
 _ASIDE = 2.0**-6
 
@@ -73,7 +75,8 @@ class Function:
             ahead, behind = (self._moved(direction, sign * step) for sign in (1, -1))
             try:
                 high, low = self._results(ahead), self._results(behind)
-            except Exception:  # the step left the function's domain
+            except Exception as error:  # the step left the function's domain
+                errors.abort_if_out_of_memory(error)
                 return
             parts = list(self._weighted(high, low))
             rise = sum(total(weight * (single(up) - single(down))) for weight, up, down in parts)
@@ -91,8 +94,7 @@ class Function:
 
     def _moved(self, direction: Point, step: float) -> Point:
         return {
-            v: torch.add(self._point[v], d, alpha=step).to(v.data.dtype)
-            for v, d in direction.items()
+            v: torch.add(self._point[v], d, alpha=step).to(v.dtype) for v, d in direction.items()
         }
 
     def _results(self, moved: Point) -> list[Tensor]:
@@ -108,7 +110,7 @@ class Function:
 
 
 def total(tensor: Tensor) -> float:
-    return float(tensor.real.sum(dtype=torch.float64))
+    return sum(float(widen(part).real.sum()) for (part,) in pieces(tensor))
 
 
 def direction_along(gradients: Point, pinned: Collection[Value]) -> dict[Value, Tensor]:
@@ -117,9 +119,7 @@ def direction_along(gradients: Point, pinned: Collection[Value]) -> dict[Value, 
     for value, grad in gradients.items():
         if value not in pinned and (size := norm(grad := finite(grad))):
             unit = grad / size
-            direction[value] = unit * (
-                max(rms(finite(value.data)), _LEAST_SIZE) / norm(unit, 4) ** 2
-            )
+            direction[value] = unit * (max(rms(finite(value.data)), LEAST_RMS) / norm(unit, 4) ** 2)
     return direction
 
 

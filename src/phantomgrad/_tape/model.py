@@ -4,34 +4,62 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace
-from phantomgrad._torch.dispatch import Op, name_of
+from phantomgrad._torch.device import RandomStates
+from phantomgrad._torch.dispatch import Op, OpInfo, info_of
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
-@dataclass(eq=False, slots=True)
 class Value:
-    """A tensor's contents at one moment. An in-place operation makes a new value."""
+    """A tensor's contents at one moment. An in-place operation makes a new value.
 
-    data: Tensor
-    """Swapped for a copy before the user's tensor is overwritten."""
-    live: bool = False
-    """It is a floating-point function of a tensor that requires grad."""
-    tracked: bool = False
-    """It is live, and autograd knows. A live value that is not tracked is past a break."""
-    maker: int = -1
-    """The index of the entry that made it."""
-    leaf: Tensor | None = None
-    """The user's tensor, for a value that is read straight from one that requires grad."""
+    Its shape and the like are always at hand. Its numbers may have to be computed again.
+    """
+
+    __slots__ = (
+        "checksum", "device", "dtype", "layout", "leaf", "live", "maker", "numel", "recompute",
+        "shape", "tensor", "tracked",
+    )  # fmt: skip
+
+    def __init__(self, tensor: Tensor, live: bool = False, tracked: bool = False) -> None:
+        self.shape, self.numel, self.dtype = tensor.shape, tensor.numel(), tensor.dtype
+        self.device, self.layout = tensor.device, tensor.layout
+        self.tensor: Tensor | None = tensor
+        """The numbers, while they are in memory. Copied before the user's tensor is written."""
+        self.live = live
+        """It is a floating-point function of a tensor that requires grad."""
+        self.tracked = tracked
+        """It is live, and autograd knows. A live value that is not tracked is past a break."""
+        self.maker = -1
+        """The index of the entry that made it."""
+        self.leaf: Tensor | None = None
+        """The user's tensor, for a value that is read straight from one that requires grad."""
+        self.checksum: Tensor | None = None
+        """Of the real result, for some of the values that the recorder dropped."""
+        self.recompute: Callable[[Value], Tensor] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def data(self) -> Tensor:
+        """The numbers. Let go of them soon, so that the memory can be used again."""
+        if self.tensor is not None:
+            return self.tensor
+        assert self.recompute is not None, "a dropped value is read outside a `Cache`"
+        return self.recompute(self)
 
 
 Seeds = Sequence[tuple[Value, Tensor]]
 """Gradients to send back from some values."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Calls and entries never change. They are not frozen, since that would slow recording by a tenth.
+@dataclass(eq=False, slots=True)
 class Call:
     """A function and its arguments, with a `Value` in the place of each tensor."""
 
@@ -44,12 +72,16 @@ class Call:
     """The inputs that the function overwrites. Those it does not return follow its results."""
     scratch: tuple[int, ...] = ()
     """Inputs that it may overwrite with nothing of interest, such as running statistics."""
-    random: tuple[tuple[torch.Generator, Tensor], ...] = ()
+    random: RandomStates = ()
     """The generators that it may draw from, and their states before it ran."""
+    is_kernel: bool = False
+    """It runs code that torch does not, which must be given only the recorded dtypes."""
+    info: OpInfo = field(init=False)
+    name: str = field(init=False)
 
-    @property
-    def name(self) -> str:
-        return name_of(self.op)
+    def __post_init__(self) -> None:
+        self.info = info_of(self.op)
+        self.name = self.info.name
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,7 +98,7 @@ class Custom:
     is_checkpoint: bool = False
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Entry:
     """One operation."""
 
@@ -100,9 +132,11 @@ class Region:
 class Hazard:
     """Something that can make backward use other values than forward did."""
 
-    kind: Literal["overwritten", "recomputed", "upstream"]
+    kind: Literal["overwritten", "recomputed", "upstream", "repeated"]
     trace: Trace
     values: list[Value]
+    change: Tensor | None = None
+    """Where it may not have happened at all: whether it did, as a scalar that is yet to be read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +161,7 @@ class Tape:
         while pending:
             if (index := pending.pop()) >= floor and index not in found:
                 found.add(index)
-                pending.extend(v.maker for v in self.entries[index].call.inputs if v.live or masks)
+                pending += [v.maker for v in self.entries[index].call.inputs if v.live or masks]
         return [self.entries[index] for index in sorted(found)]
 
 
@@ -145,9 +179,11 @@ class HookEdit:
 class ObservedBackward:
     """What a custom backward was given, and what it gave."""
 
-    received: Sequence[Tensor | None]
-    returned: Seeds
-    """Includes what it sent to parameters by a backward pass of its own."""
+    received: Sequence[Tensor | None] | None
+    """None if there was no room to keep it. The replay's own gradients then stand in."""
+    returned: Seeds | None
+    """Includes what it sent to parameters by a backward pass of its own. None if there was no room
+    to keep it, and the function can be run again instead."""
     nested: bool
     unseen: frozenset[Value] = frozenset()
     """Parameters whose `.grad` it wrote by hand."""
@@ -167,19 +203,18 @@ class Backward:
     """Changes that hooks then made to `.grad`, which `gradients` does not include."""
     regions: Mapping[Region, ObservedBackward] = field(default_factory=dict)
     """What each compiled graph that has a twin was given, and what it gave."""
-    digests: Mapping[Value, Tensor] = field(default_factory=dict)
-    """`numerics.digest` of the gradient that each value got. Taken only where there are hazards."""
+    checksums: Mapping[Value, Tensor] = field(default_factory=dict)
+    """Of the gradients that some values got, to tell at which hazard a replay parts from them."""
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """Rebuild nested arguments with `replace` applied to each instance of `kind`, in order."""
-    if isinstance(tree, kind):
-        return replace(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)([substitute(item, kind, replace) for item in tree])
-    if type(tree) is dict:
+    container = type(tree)
+    if container is dict:
         return {key: substitute(item, kind, replace) for key, item in tree.items()}
-    return tree
+    if container is tuple or container is list:
+        return container([x if type(x) in _PLAIN else substitute(x, kind, replace) for x in tree])
+    return replace(tree) if isinstance(tree, kind) else tree
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -187,7 +222,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
     found: list[Tensor] = []
-    substitute(tree, Tensor, found.append)
+    container = type(tree)
+    for item in tree.values() if container is dict else tree if container in (tuple, list) else ():
+        if type(item) not in _PLAIN:
+            found += tensors_in(item)
     return found
 
 

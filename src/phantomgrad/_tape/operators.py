@@ -16,12 +16,29 @@ REBINDING = _names("set resize resize_as")
 
 DETACHING = _names("detach detach_copy")
 
-RUNNING_STATISTICS = _names("""
+_NORMALISING = _names("""
     native_batch_norm _native_batch_norm_legit _batch_norm_with_update cudnn_batch_norm
     miopen_batch_norm batch_norm instance_norm batch_norm_update_stats
     batch_norm_gather_stats batch_norm_gather_stats_with_counts
 """)
-"""They write `running_mean` and `running_var`, whether or not their schema says so."""
+SIDE_EFFECTS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_NORMALISING, ("running_mean", "running_var")),
+    **dict.fromkeys(("_cudnn_rnn", "miopen_rnn"), ("dropout_state",)),
+}
+"""The arguments that they update while training, whether or not their schema says so."""
+
+WITH_WORKSPACE = _names("_cudnn_rnn miopen_rnn mkldnn_rnn_layer")
+"""They return memory for their backward, which that uses up."""
+
+CACHED_ARGUMENTS = {"_cudnn_rnn": 3}
+"""The place of an optional argument that only repeats others, and has no derivative.
+
+cuDNN's is the flat buffer that its weights are views of. Without it, it makes one from them.
+"""
+
+PRODUCTS = _names("mm bmm addmm baddbmm _grouped_mm _scaled_dot_product_efficient_attention")
+CONVOLUTIONS = _names("convolution _cudnn_rnn")
+"""In float32, these and `PRODUCTS` may be computed in TF32, each kind by a setting of its own."""
 
 FILLING = _names("copy fill zero normal uniform")
 

@@ -1,14 +1,17 @@
 """Find results that stay bit-identical while their operands move."""
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from phantomgrad._tape import operators, replay, synthetic
+from phantomgrad._tape.masks import Mask
 from phantomgrad._tape.model import Entry, Tape, Value
 from phantomgrad._tape.nudge import Nudge
-from phantomgrad._torch import dispatch
+from phantomgrad._tape.numerics import differs, pieces
+from phantomgrad._torch import device
 
 
 def nudged(
@@ -25,50 +28,67 @@ def nudged(
     )
 
 
-def _can_round(entry: Entry) -> bool:
+class Stillness:
+    """What one nudge of the weights leaves as it was, on the whole tape."""
+
+    def __init__(self, tape: Tape, nudge: Nudge, moving: Mapping[int, int], room: float) -> None:
+        """Masks beyond `room` bytes wait in the host's memory."""
+        masks: dict[Value, Mask] = {}
+        changes: dict[Value, Tensor] = {}
+        for entry, inputs, results in nudged(tape, [v for v, _ in tape.roots], nudge, moving):
+            rounds = can_round(entry)
+            for slot, value in enumerate(entry.results):
+                if value.numel == 1:
+                    changes[value] = differs(results[slot], value.data)
+                if rounds and value.live and value.layout is torch.strided:
+                    masks[value] = Mask(_still(entry, inputs, results[slot], value), room < 0)
+                    room -= value.numel / 8
+        numbers = device.read([*(mask.count for mask in masks.values()), *changes.values()])
+        self.still = {
+            value: (mask, count / value.numel)
+            for (value, mask), count in zip(masks.items(), numbers, strict=False)
+            if count
+        }
+        """For each result with elements that kept their value: which, and what share of all."""
+        pairs = zip(changes, numbers[len(masks) :], strict=True)
+        self.unmoved = {value for value, changed in pairs if not changed}
+        """The scalars that stayed as they were."""
+
+
+def can_round(entry: Entry) -> bool:
     call = entry.call
     if call.name == "_to_copy":
-        source, result = call.inputs[0].data, entry.results[0].data
-        return result.itemsize <= source.itemsize and result.dtype != source.dtype
-    return not (
-        call.name in operators.EXACT or call.op in synthetic.LOSSLESS or dispatch.is_view(call.op)
-    )
+        source, result = call.inputs[0].dtype, entry.results[0].dtype
+        return result.itemsize <= source.itemsize and result != source
+    return not (call.info.is_view or call.name in operators.EXACT or call.op in synthetic.LOSSLESS)
 
 
-def still(entry: Entry, inputs: list[Tensor], results: list[Tensor], slot: int) -> Tensor | None:
-    """Which elements of a result kept their recorded value although an operand moved."""
-    old, new = entry.results[slot].data, results[slot]
-    if new is old or not entry.results[slot].live or old.layout != torch.strided:
-        return None
-    if not _can_round(entry):
-        return None
-    mask = new == old
-    if not any_true(mask):
-        return None
-    pairs = [
-        (now, value.data)
-        for now, value in zip(inputs, entry.call.inputs, strict=True)
-        if now is not value.data and now.layout == torch.strided
-    ]
-    if dispatch.has_tag(entry.call.op, torch.Tag.pointwise) and pairs:
-        moved = [now != was for now, was in pairs]
-        mask &= moved[0] if len(moved) == 1 else torch.stack(torch.broadcast_tensors(*moved)).any(0)
-        return mask if any_true(mask) else None
-    return None if all(torch.equal(now, was) for now, was in pairs) else mask
+def _still(entry: Entry, inputs: Sequence[Tensor], new: Tensor, result: Value) -> Iterator[Tensor]:
+    """Piece by piece, the elements that are as recorded. Of a pointwise operation's, only those
+    whose own operands moved."""
+    operands: list[Tensor] = []
+    if entry.call.info.is_pointwise:
+        for now, value in zip(inputs, entry.call.inputs, strict=True):
+            if value.live and value.layout is torch.strided:
+                operands += now, value.data
+    for part, was, *rest in pieces(new, result.data, *operands):
+        mask = part == was
+        if rest:
+            mask &= functools.reduce(torch.logical_or, map(torch.ne, rest[::2], rest[1::2]))
+        yield mask
 
 
-def swallowing(entry: Entry) -> Iterator[tuple[int, Tensor]]:
-    """Each live operand of a sum that swallows the other, and the elements at which it does."""
-    operands, result = entry.call.inputs, entry.results[0].data
-    if entry.call.name in ("add", "sub") and len(operands) == 2 and result.layout == torch.strided:
-        for place, (large, small) in enumerate((operands, operands[::-1])):
-            if large.live and small.tracked and large.data.layout == small.data.layout:
-                negated = entry.call.name == "sub" and place == 1
-                mask = result == (-large.data if negated else large.data)
-                if any_true(mask):
-                    yield place, mask
+def swallowers(entry: Entry) -> list[int]:
+    """The places of a sum's live operands that could swallow the other one."""
+    operands = entry.call.inputs
+    if entry.call.name not in ("add", "sub") or len(operands) != 2:
+        return []
+    if not operands[0].layout is operands[1].layout is torch.strided:
+        return []
+    return [place for place in (0, 1) if operands[place].live and operands[1 - place].tracked]
 
 
-def any_true(mask: Tensor) -> bool:
-    # As bytes, the reduction is vectorised.
-    return bool(mask.numel()) and bool(mask.view(torch.uint8).max())
+def swallowed(entry: Entry, place: int) -> Tensor:
+    """The elements at which a sum is just its operand at `place`."""
+    large = entry.call.inputs[place].data
+    return entry.results[0].data == (-large if entry.call.name == "sub" and place == 1 else large)

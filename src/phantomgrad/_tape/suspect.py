@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from phantomgrad._tape import replay
+from phantomgrad._tape import errors, replay, tolerances
 from phantomgrad._tape.model import Entry, Value
-from phantomgrad._tape.numerics import dense, epsilon, finite, norm, single
+from phantomgrad._tape.numerics import dense, dot, epsilon, finite, norm, same, single, widen
 
 
 @dataclass
@@ -40,10 +40,14 @@ class Suspect:
             self.responded = result != self.result.data
         else:
             self.responded = result.abs() != inputs[self.against].abs()
-        self.still, self.inputs = self.still & ~self.responded, inputs
+        self.still, self.inputs = self.still & ~self.responded, list(inputs)
+
+    def operands_moved(self) -> bool:
+        pairs = zip(self.inputs, self.entry.call.inputs, strict=True)
+        return not all(same(now, value.data) for now, value in pairs if value.live)
 
     def through(self, mask: Tensor) -> Tensor:
-        return torch.where(mask, self.adjoint, 0)
+        return torch.where(mask.to(self.adjoint.device), single(self.adjoint), 0)
 
     def influence(self, adjoint: Tensor) -> float:
         """By how much the last nudge should change the loss by way of this adjoint, at most."""
@@ -57,8 +61,8 @@ class Suspect:
     def large_elements(self) -> Tensor:
         """Those about as large as the still one whose rounding weighs most."""
         size = finite(self.result.data).abs()
-        weight = finite(self.through(self.still)).abs().double() * size
-        return size >= 2.0**-8 * size.flatten()[weight.argmax()]
+        weight = widen(finite(self.through(self.still))).abs() * widen(size)
+        return size >= 2.0**-8 * size.flatten()[int(weight.argmax())]
 
     def is_absorbed(self) -> bool:
         """Whether what moves is lost whole: beside something far larger, or by underflow."""
@@ -72,11 +76,30 @@ class Suspect:
                 moving += norm(weight * moved, 1)
         if fixed == 0:
             return not self.is_inert()
-        return 4 * epsilon([self.result.data]) * fixed >= moving
+        return tolerances.absorption(epsilon([self.result])) * fixed >= moving
 
     def is_inert(self) -> bool:
         """Whether the operands' moves cancel exactly, so that no precision would show a change."""
         call = self.entry.call
+        if call.is_kernel:
+            return not self._follows_a_larger_move()
         before = replay.run_wide(call, replay.recorded_inputs(call))[self.slot]
         after = replay.run_wide(call, self.inputs)[self.slot]
-        return not self.through(self.still & (before != after)).any()
+        return not self.through(self.still & (before != after).to(self.still.device)).any()
+
+    def _follows_a_larger_move(self) -> bool:
+        """Kernels never run in float64, but a move 2^k times larger shows what k more bits do."""
+        call, adjoint = self.entry.call, self.through(self.still)
+        gain = epsilon([self.result]) / torch.finfo(torch.float64).eps
+        moves = [
+            gain * (single(now) - single(value.data)) if value.live else None
+            for now, value in zip(self.inputs, call.inputs, strict=True)
+        ]
+        pairs = zip(self.grads(adjoint), moves, strict=True)
+        claimed = sum(dot(grad, move) for grad, move in pairs if not (grad is None or move is None))
+        far = [v.data if m is None else v.data + m for v, m in zip(call.inputs, moves, strict=True)]
+        with errors.tolerated():
+            after = replay.run_narrow(call, far)[self.slot]
+            rise = dot(adjoint, finite(after) - finite(self.result.data))
+            return abs(rise - claimed) < abs(claimed) / 2
+        return False

@@ -1,19 +1,17 @@
 """Operations that the recorder adds to the tape, for what happens outside the dispatcher."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from phantomgrad._tape.model import substitute, tensors_in
-from phantomgrad._tape.numerics import is_continuous, noise, widen
+from phantomgrad._tape.numerics import cast, is_continuous, noise, widen
 from phantomgrad._torch.dispatch import Op
 
 
-@dataclass(frozen=True, slots=True)
-class Geometry:
+class Geometry(NamedTuple):
     """Where a tensor's elements lie in its storage."""
 
     shape: tuple[int, ...]
@@ -22,7 +20,7 @@ class Geometry:
 
     @staticmethod
     def of(tensor: Tensor) -> "Geometry":
-        return Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return Geometry(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
     @property
     def end(self) -> int:
@@ -32,14 +30,32 @@ class Geometry:
         return self.offset + 1 + sum((size - 1) * stride for size, stride in extent)
 
     def meets(self, other: "Geometry") -> bool:
-        return self.offset < other.end and other.offset < self.end
+        """False if the two certainly share no element."""
+        if not (self.offset < other.end and other.offset < self.end):
+            return False
+        # Column blocks of one matrix interleave. Modulo its row length they are apart again.
+        period = max(self.strides, default=0)
+        if period < 2 or period != max(other.strides, default=0):
+            return True
+        gap = (other.offset - self.offset) % period
+        return not self._width(period) <= gap <= period - other._width(period)
+
+    def _width(self, period: int) -> int:
+        extent = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in extent if stride != period)
 
     def within(self, flat: Tensor, start: int) -> Tensor:
         return flat.as_strided(self.shape, self.strides, self.offset - start)
 
 
-def overlay(old: Tensor, new: Tensor, here: Geometry, there: Geometry) -> Tensor:
-    """What the tensor `old`, laid out `here`, holds after `new` is written `there`."""
+def overlay(old: Tensor, here: Geometry, *writes: tuple[Tensor, Geometry]) -> Tensor:
+    """What the tensor `old`, laid out `here`, holds after each of these is written to its place."""
+    for new, there in writes:
+        old = _written(old, new, here, there)
+    return old
+
+
+def _written(old: Tensor, new: Tensor, here: Geometry, there: Geometry) -> Tensor:
     start, end = min(here.offset, there.offset), max(here.end, there.end)
     if end - start == old.numel() and 0 not in here.strides + there.strides:
         flat = old.new_empty(end - start)
@@ -79,7 +95,8 @@ def assemble(entered: Tensor, places: Sequence[Sequence[int] | None], *parts: Te
     """A tensor rebuilt from numbers that left torch: each part fills its places, or all."""
     flat = entered.flatten().clone()
     for where, part in zip(places, parts, strict=True):
-        flat[slice(None) if where is None else list(where)] = part.flatten().to(flat)
+        index = slice(None) if where is None else list(where)
+        flat[index] = cast(part.flatten(), flat.dtype, flat.device)
     return flat.view(entered.shape)
 
 
@@ -117,11 +134,14 @@ def with_scalar(scalar: Tensor, op: Op, place: int | str, arguments: dict[int | 
     step = 2.0**-10 * (abs(number) or 1.0)
     wide = substitute(arguments, Tensor, lambda tensor: widen(tensor.detach()))
     slope = (at(number + step, wide) - at(number - step, wide)) / (2 * step)
-    return result + ((scalar - scalar.detach()).to(slope) * slope).to(result.dtype)
+    return result + cast((scalar - scalar.detach()).to(slope) * slope, result.dtype, result.device)
 
 
-GUESSED = (unknown, unknown_results)
+GUESSED = frozenset({unknown, unknown_results})
 """These repeat what was recorded, whatever their inputs."""
 
-LOSSLESS = (overlay, identity, copied_in, handed_over, bypass, assemble, *GUESSED)
+ALIASING = frozenset({identity, copied_in, bypass})
+"""These allocate nothing."""
+
+LOSSLESS = frozenset({overlay, handed_over, assemble, *ALIASING, *GUESSED})
 """These have no arithmetic of their own to check."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from phantomgrad._frames import Trace, user_sites
 from phantomgrad._tape import reverse, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Tape, Value
-from phantomgrad._tape.numerics import dot
+from phantomgrad._tape.numerics import inner
+from phantomgrad._torch import device
 
 _SUMS = frozenset({"add", "sub", "rsub"})
 _SCALINGS = frozenset({"mul", "div", "neg", "_to_copy", "clone", "view", "squeeze", "unsqueeze"})
@@ -23,10 +24,7 @@ class LossTerm:
 
     trace: Trace
     seeds: Seeds
-
-    @property
-    def value(self) -> float:
-        return sum(dot(weight, value.data) for value, weight in self.seeds)
+    value: float
 
 
 def split(tape: Tape) -> list[LossTerm]:
@@ -41,22 +39,23 @@ def split(tape: Tape) -> list[LossTerm]:
     groups: dict[Trace, list[tuple[Value, Tensor]]] = defaultdict(list)
     for value in sorted(ends, key=lambda value: value.maker):
         groups[user_sites(tape.entries[value.maker].trace)].append((value, ends[value]))
-    return [LossTerm(trace, seeds) for trace, seeds in groups.items()]
+    parts = iter(device.read([inner(g, v.data) for seeds in groups.values() for v, g in seeds]))
+    return [LossTerm(t, seeds, sum(next(parts) for _ in seeds)) for t, seeds in groups.items()]
 
 
 def _is_linear(tape: Tape, entry: Entry) -> bool:
     call = entry.call
     live = [value for value in call.inputs if value.live]
     if call.op is synthetic.handed_over:  # unless the twin's terms add up to something else
-        twin, _, real = (value.data for value in call.inputs)
-        return bool(live) and real.numel() == 1 and torch.allclose(twin, real, rtol=2.0**-6)
+        _, twin, real = call.inputs
+        return bool(live) and real.numel == 1 and torch.allclose(twin.data, real.data, rtol=2.0**-6)
     if not entry.results[0].tracked or any(value.maker < 0 for value in live):
         return False
     if call.name in _REDUCTIONS:  # only of a list of scalars
         return tape.entries[live[0].maker].call.name in _GATHERINGS and _is_linear(
             tape, tape.entries[live[0].maker]
         )
-    if any(value.data.numel() != 1 or value.data.layout != torch.strided for value in live):
+    if any(value.numel != 1 or value.layout != torch.strided for value in live):
         return False
     if call.name in _SCALINGS:
         return len(live) == 1 and (call.name != "div" or call.args[0] is live[0])

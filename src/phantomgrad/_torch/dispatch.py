@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch._decomp import decomposition_table
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from phantomgrad._torch.dynamo import uncompiled
 
 Op = Callable[..., Any]
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -35,10 +38,16 @@ class Mode(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self._handler = handler
 
+    @uncompiled
     def __torch_dispatch__(
         self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return self._handler(func, args, kwargs or {})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Torch's wrapper for that is slow, and `dynamo.uncompiled` does the same for free."""
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -90,6 +99,7 @@ class _Answer(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+    @uncompiled
     def __torch_dispatch__(
         self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -113,33 +123,53 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def is_operator(op: Op) -> bool:
-    return isinstance(op, torch._ops.OpOverload)
+@dataclass(frozen=True, slots=True)
+class OpInfo:
+    """What an operator's schema and tags say. Of any other function, only the name is known."""
+
+    name: str
+    """`add` for `aten.add.Tensor` and `aten.add_.Tensor`; `library::name` outside aten."""
+    is_operator: bool = False
+    is_builtin: bool = False
+    is_collective: bool = False
+    is_view: bool = False
+    is_inplace_view: bool = False
+    is_pointwise: bool = False
+    may_draw: bool = True
+    written: tuple[str, ...] = ()
+    """The arguments that the schema declares as written."""
+    result_count: int | None = None
+    """How many new tensors a built-in kernel returns; None for views and anything else."""
+
+
+def info_of(op: Op) -> OpInfo:
+    if isinstance(op, torch._ops.OpOverload):
+        return _operator_info(op)
+    return OpInfo(str(getattr(op, "__name__", op)))
 
 
 @functools.cache
-def name_of(op: Op) -> str:
-    """`add` for `aten.add.Tensor` and `aten.add_.Tensor`; `library::name` outside aten."""
-    if not isinstance(op, torch._ops.OpOverload):
-        return str(getattr(op, "__name__", op))
-    name: str = op._schema.name.removeprefix("aten::")
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-def is_builtin(op: Op) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
-
-
-def is_collective(op: Op) -> bool:
-    return "c10d" in getattr(op, "namespace", "")
-
-
-def has_tag(op: Op, tag: torch.Tag) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and tag in op.tags
-
-
-def is_view(op: Op) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and bool(op.is_view)
+def _operator_info(op: torch._ops.OpOverload[Any, Any]) -> OpInfo:
+    schema, is_builtin = op._schema, op.namespace == "aten"
+    name: str = schema.name.removeprefix("aten::")
+    is_kernel = (
+        is_builtin
+        and not op.is_view
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        and all(str(result.type) == "Tensor" for result in schema.returns)
+    )
+    return OpInfo(
+        name if name.endswith("__") else name.removesuffix("_"),
+        is_operator=True,
+        is_builtin=is_builtin,
+        is_collective="c10d" in op.namespace,
+        is_view=bool(op.is_view),
+        is_inplace_view=torch.Tag.inplace_view in op.tags,
+        is_pointwise=torch.Tag.pointwise in op.tags,
+        may_draw=not is_builtin or torch.Tag.nondeterministic_seeded in op.tags,
+        written=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
+        result_count=len(schema.returns) if is_kernel else None,
+    )
 
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -151,14 +181,6 @@ def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
     return (
         defaults | {formal.name: arg for formal, arg in zip(formals, args, strict=False)} | kwargs
     )
-
-
-@functools.cache
-def written_arguments(op: Op) -> tuple[str, ...]:
-    """The arguments that the schema declares as written."""
-    if not isinstance(op, torch._ops.OpOverload):
-        return ()
-    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
 @functools.cache
@@ -186,12 +208,14 @@ def decomposition(op: Op) -> Op | None:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass, such as DTensor, implements this tensor's operations itself."""
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return False
     return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def storage_key(tensor: Tensor) -> int | None:
     """A number shared by all views of the same memory, for as long as that memory lives."""
-    if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
+    if tensor.layout is not torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
         return None
     key: int = tensor.untyped_storage()._cdata
     return key
@@ -201,12 +225,18 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-@functools.cache
-def result_count(op: Op) -> int | None:
-    """How many new tensors a built-in kernel returns; None for views and anything else."""
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op.is_view:
-        return None
-    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
-        return None
-    returns = op._schema.returns
-    return len(returns) if all(str(result.type) == "Tensor" for result in returns) else None
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """A module's own buffers, with those that are None."""
+    return dict(module._buffers.items())
+
+
+def tables_of(module: torch.nn.Module) -> list[Any]:
+    """The containers that change when a module registers a buffer, or stops being lazy."""
+    names = "_buffers _non_persistent_buffers_set _forward_pre_hooks _forward_pre_hooks_with_kwargs"
+    tables = [getattr(module, name) for name in (*names.split(), "_load_state_dict_pre_hooks")]
+    return [table for table in tables if isinstance(table, dict | set)]  # TorchScript's are not
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether this is a parameter, frozen or not, or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

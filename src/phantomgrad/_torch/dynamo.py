@@ -21,6 +21,7 @@ from torch.fx import GraphModule, Node
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
+from phantomgrad._torch.device import autocast_types
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -284,7 +285,7 @@ def replays_cuda_graphs() -> bool:
 def modes_kept() -> Iterator[None]:
     """Restore grad mode and autocast, which a graph switches by plain calls that need not pair."""
     depth = torch.autocast_increment_nesting()
-    casts = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
+    casts = {kind: torch.get_autocast_dtype(kind) for kind in autocast_types()}
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()), torch._C._PreserveDispatchKeyGuard():
             yield

@@ -1,13 +1,14 @@
 """The autograd graph: nodes, hook tables and custom functions."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+_Result = TypeVar("_Result")
 HookTable = dict[int, Callable[..., Any]]
 
 SHALLOW = 8192
@@ -88,12 +89,15 @@ def output_count(node: Node) -> int:
 
 def node_hooks(node: Node) -> tuple[HookTable, HookTable]:
     """The live tables of a node's Python hooks: those that run before it, and those after."""
-    tables = []
-    for register in (node.register_prehook, node.register_hook):
-        handle = register(lambda *_: None)
-        tables.append(handle.hooks_dict_ref())
-        handle.remove()
-    return tables[0], tables[1]  # type: ignore[return-value]
+    before, after = node.register_prehook(_nothing), node.register_hook(_nothing)
+    tables = before.hooks_dict_ref(), after.hooks_dict_ref()
+    before.remove()
+    after.remove()
+    return tables  # type: ignore[return-value]
+
+
+def _nothing(*_: object) -> None:
+    pass
 
 
 def tensor_hooks(tensor: Tensor) -> HookTable:
@@ -110,15 +114,68 @@ def saved_tensor_hook() -> object | None:
     return hooks[0] if hooks else None
 
 
+def has_process_group() -> bool:
+    """If so, a `.grad` may be reduced over ranks before backward returns."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def in_function_transform() -> bool:
     return bool(torch._C._are_functorch_transforms_active())
 
 
+def with_grad(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call a function under `torch.enable_grad`, at a fifth of that one's cost."""
+    was_enabled = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(True)
+        return function(*args)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+
+
 def vector_jacobian(
-    outputs: list[Tensor], inputs: list[Tensor], adjoints: list[Tensor], *, retain: bool = False
-) -> tuple[Tensor | None, ...]:
-    """`torch.autograd.grad`, without its argument checks or anybody's wrapper around it."""
+    outputs: list[Tensor],
+    inputs: list[Tensor],
+    adjoints: list[Tensor],
+    *,
+    retain: bool = False,
+    shallow: bool = False,
+) -> Sequence[Tensor | None]:
+    """`torch.autograd.grad`, without its argument checks or anybody's wrapper around it.
+
+    `shallow` says that the inputs are leaves, and that one built-in node may be all that lies
+    between. That node is then called directly, which spares the engine and its threads.
+    """
+    if shallow and (found := _through_one_node(outputs, inputs, adjoints)) is not None:
+        return found
     grads: tuple[Tensor | None, ...] = torch.autograd.Variable._execution_engine.run_backward(
         tuple(outputs), tuple(adjoints), retain, False, tuple(inputs), True, False
     )
+    return grads
+
+
+def _through_one_node(
+    outputs: list[Tensor], leaves: list[Tensor], adjoints: list[Tensor]
+) -> list[Tensor | None] | None:
+    node: Any = outputs[0].grad_fn
+    if node is None or any(output.grad_fn is not node for output in outputs[1:]):
+        return None
+    places = {id(leaf): place for place, leaf in enumerate(leaves)}
+    edges = [edge and places.get(id(leaf_of(edge)), -1) for edge, _ in node.next_functions]
+    if -1 in edges:
+        return None
+    given: list[Tensor | None] = [None] * output_count(node)
+    for output, adjoint in zip(outputs, adjoints, strict=True):
+        given[output.output_nr] = adjoint
+    returned = node(*given)
+    grads: list[Tensor | None] = [None] * len(leaves)
+    for place, grad in zip(edges, returned if type(returned) is tuple else [returned], strict=True):
+        if place is not None and grad is not None:
+            leaf, earlier = leaves[place], grads[place]
+            # The engine would undo broadcasting and promotion.
+            if grad.shape != leaf.shape:
+                grad = grad.sum_to_size(leaf.shape)
+            if grad.dtype is not leaf.dtype or grad.device != leaf.device:
+                grad = grad.to(leaf.device, leaf.dtype)
+            grads[place] = grad if earlier is None else earlier + grad
     return grads

@@ -1,8 +1,9 @@
 """What the one-step rules share: the step under examination, and how a gap becomes a finding."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,19 +11,31 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import Trace, locate, user_sites
-from phantomgrad._report.model import Affected, Finding, Location, Unchecked
+from phantomgrad._report.model import Affected, Location
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step._affected import describe
-from phantomgrad._tape import reverse
-from phantomgrad._tape.model import Backward, Entry, Seeds, Tape, Value
-from phantomgrad._tape.numerics import dot, epsilon, finite, joint_norm, norm, rms, single
+from phantomgrad._tape import operators, reverse, tolerances
+from phantomgrad._tape.cache import Cache
+from phantomgrad._tape.model import Backward, Entry, Hazard, Seeds, Tape, Value
+from phantomgrad._tape.nudge import LEAST_RMS
+from phantomgrad._tape.numerics import (
+    Typed,
+    dot,
+    epsilon,
+    finite,
+    inner,
+    joint_norm,
+    norm,
+    norms,
+    single,
+    unwiden,
+)
 from phantomgrad._tape.reverse import Visit
+from phantomgrad._tape.screen import Screen
+from phantomgrad._torch import device
 
 Effect = dict[str, Tensor]
 """A gradient, or a part of one, by parameter name."""
-
-_FITTED = 1e-3
-"""A loss below this has been fitted, and is no measure of what is large."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +43,7 @@ class Audit:
     """One forward and backward pass, and the parameters to judge it on."""
 
     tape: Tape
+    cache: Cache
     backward: Backward
     parameters: Mapping[str, Tensor]
     scaled: bool = False
@@ -51,46 +65,79 @@ class Audit:
         return {name: grads[key] for key, name in self.names.items() if key in grads}
 
     @functools.cached_property
+    def gradient_norms(self) -> dict[int, float]:
+        """Of each leaf's real gradient, by the leaf's `id`. NaN and infinity show in them."""
+        grads = self.backward.gradients
+        return dict(zip(grads, norms(list(grads.values())), strict=True))
+
+    def finite_norm(self, key: int) -> float:
+        """The same for one leaf, without the elements that are NaN or infinite."""
+        size = self.gradient_norms[key]
+        return size if math.isfinite(size) else norm(finite(self.backward.gradients[key]))
+
+    @functools.cached_property
+    def typical(self) -> float:
+        """The RMS of the real gradient over all parameters."""
+        keys = self.names.keys() & self.backward.gradients.keys()
+        count = sum(grad.numel() for grad in self.gradient.values())
+        return math.hypot(*map(self.finite_norm, keys)) / math.sqrt(max(count, 1))
+
+    @functools.cached_property
+    def hazards(self) -> list[Hazard]:
+        """Those that did happen, whether or not they did harm."""
+        hazards = [*self.tape.hazards, *self.backward.hazards]
+        changes = iter(device.read([h.change for h in hazards if h.change is not None]))
+        return [hazard for hazard in hazards if hazard.change is None or next(changes)]
+
+    @functools.cached_property
     def loss(self) -> float:
-        return sum(dot(seed, value.data) for value, seed in self.tape.roots)
+        return sum(device.read([inner(seed, value.data) for value, seed in self.tape.roots]))
 
     @functools.cached_property
     def weight(self) -> float:
         """The size of the gradient that backward starts from: 1, unless it was given one."""
-        return max(norm(seed) for _, seed in self.tape.roots)
+        return max(norms([seed for _, seed in self.tape.roots]))
 
     @functools.cached_property
     def scale(self) -> float:
         """A natural size for changes of the loss, also where its value happens to be 0."""
-        reach = {v.leaf: v for e in self.entries for v in e.call.inputs if v.leaf is not None}
+        reach = {id(v.leaf): v for e in self.entries for v in e.call.inputs if v.leaf is not None}
+        keys = [key for key in reach if key in self.backward.gradients]
         slopes = [
-            norm(finite(grad)) * max(rms(value.data), 0.02)
-            for value in reach.values()
-            if (grad := self.backward.gradients.get(id(value.leaf))) is not None
+            self.finite_norm(key) * max(LEAST_RMS, size / math.sqrt(max(reach[key].numel, 1)))
+            for key, size in zip(keys, norms([reach[key].data for key in keys]), strict=True)
         ]
         return max(abs(self.loss), math.hypot(*slopes), 1e-300)
 
-    @property
+    @functools.cached_property
     def loss_size(self) -> float:
         """What counts as large beside the loss: `scale`, unless the loss has been fitted."""
-        return max(self.scale, _FITTED * self.weight)
+        return max(self.scale, tolerances.FITTED_LOSS * self.weight)
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
         """The entries that the loss depends on."""
         return self.tape.upstream(value for value, _ in self.tape.roots)
 
+    @functools.cached_property
+    def eps(self) -> float:
+        return coarsest(self.entries)
+
     def by_name(self, gradients: Mapping[Value, Tensor]) -> Effect:
         effect: Effect = {}
         for value, grad in gradients.items():
             if (name := self.names.get(id(value.leaf))) is not None:
+                grad = unwiden(grad, value.device)
                 effect[name] = single(effect[name]) + single(grad) if name in effect else grad
         return effect
 
     def effect(self, seeds: Seeds) -> Effect:
         """The part of each parameter's true gradient that comes through these seeds."""
         reached = self.by_name(reverse.pull_back(self.tape, seeds))
-        return {name: part for name, grad in reached.items() if (part := finite(grad)).any()}
+        for name, grad in reached.items():
+            reached[name] = finite(grad)
+        touched = device.read([part.any() for part in reached.values()])
+        return dict(itertools.compress(reached.items(), touched))
 
     def net_effect(self, net: Seeds, gross: Seeds) -> Effect:
         """`effect(net)` without what is only the rounding error of parts that cancel.
@@ -99,7 +146,7 @@ class Audit:
         """
         effect = self.effect(net)
         uncancelled = self.effect(gross) if effect else {}
-        floor = cancellation(tensor for value, grad in net for tensor in (value.data, grad))
+        floor = cancellation(tensor for value, grad in net for tensor in (value, grad))
         return {
             name: part
             for name, part in effect.items()
@@ -137,17 +184,33 @@ class Audit:
         return sentence, {"loss": self.loss, "gap": size, "claimed_slope": claimed, "slope": true}
 
 
-def cancellation(tensors: Iterable[Tensor]) -> float:
-    """The share of a sum of gradients in these dtypes that may remain where they cancel."""
-    return max(1e-4, 4 * epsilon(tensors))
+def coarsest(entries: Sequence[Entry]) -> float:
+    """The relative spacing of the least precise arithmetic in these entries."""
+    kinds = {(entry.call.name, entry.results[0].device) for entry in entries}
+    has_tf32 = any(
+        device.uses_tf32(where, convolution=name in operators.CONVOLUTIONS)
+        for name, where in kinds
+        if name in operators.CONVOLUTIONS or name in operators.PRODUCTS
+    )
+    eps = epsilon(entry.results[0] for entry in entries)
+    return max(eps, torch.finfo(torch.float16).eps) if has_tf32 and eps > 2.0**-52 else eps
+
+
+def cancellation(tensors: Iterable[Typed]) -> float:
+    return tolerances.cancellation(epsilon(tensors))
 
 
 class Check(Protocol):
-    """A rule at work on one step: it sees each visit of the reverse pass, and then concludes."""
+    """A rule at work on one step's reverse pass."""
 
-    def visit(self, visit: Visit) -> None: ...
+    def screen(self, visit: Visit) -> Sequence[Screen] | bool:
+        """Whether to examine a visit: at once, not at all, or later if one of these screens fails.
 
-    def conclude(self) -> Iterator[Finding | Unchecked]: ...
+        This sees every entry, so it must be quick and must not wait for the device.
+        """
+        ...
+
+    def examine(self, visit: Visit) -> None: ...
 
 
 @dataclass

@@ -3,7 +3,7 @@
 Such a result does not stand still when the weights move: it jumps about.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -11,15 +11,20 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step._audit import Audit, line_of
-from phantomgrad._tape import replay
+from phantomgrad._tape import replay, tolerances
 from phantomgrad._tape.model import Entry
-from phantomgrad._tape.numerics import dense, dtype_name, epsilon, finite, norm, widen
+from phantomgrad._tape.numerics import (
+    dense,
+    dtype_name,
+    epsilon,
+    finite,
+    norm,
+    unwiden,
+    weighted_magnitude,
+    widen,
+)
 from phantomgrad._tape.reverse import Visit
-
-_NOISY = 0.25
-"""One unit in the operands' last place must be worth this share of the loss's scale."""
-_LOST = 0.5
-"""The share of the true difference that must be error."""
+from phantomgrad._tape.screen import Screen
 
 
 class Cancellation:
@@ -27,15 +32,17 @@ class Cancellation:
         self._audit = audit
         self._suspects: dict[Entry, Tensor] = {}
 
-    def visit(self, visit: Visit) -> None:
+    def screen(self, visit: Visit) -> Sequence[Screen]:
         entry, adjoint = visit.entry, visit.adjoints[0]
         operands = entry.call.inputs
         if entry.call.name != "sub" or adjoint is None or sum(v.tracked for v in operands) != 2:
-            return
-        weighted = finite(adjoint) * finite(operands[0].data)
-        noise = epsilon([entry.results[0].data]) * norm(weighted)
-        if noise > _NOISY * self._audit.loss_size:
-            self._suspects[entry] = dense(adjoint)
+            return ()
+        limit = tolerances.BLURS_THE_LOSS * self._audit.loss_size / epsilon(entry.results)
+        return [Screen([weighted_magnitude(adjoint, operands[0].data)], lambda size: size > limit)]
+
+    def examine(self, visit: Visit) -> None:
+        if (adjoint := visit.adjoints[0]) is not None:
+            self._suspects[visit.entry] = dense(adjoint)
 
     def conclude(self, explained: Collection[str]) -> Iterator[Finding]:
         """Findings on parameters that are not yet `explained`, one for each line."""
@@ -44,9 +51,10 @@ class Cancellation:
         for entry, _, results in replay.replay(entries, lambda v: widen(v.data), wide=True):
             if entry not in self._suspects or line_of(entry.trace) in lines:
                 continue
-            adjoint, result, true = self._suspects[entry], entry.results[0], finite(results[0])
+            adjoint, result = self._suspects[entry], entry.results[0]
+            true = finite(unwiden(results[0], result.device))
             error = finite(adjoint * (true - finite(result.data)))
-            if norm(error) <= _LOST * norm(finite(adjoint * true)):
+            if norm(error) <= tolerances.MOSTLY_LOST * norm(finite(adjoint * true)):
                 continue
             effect = audit.effect([(result, -adjoint)])
             if not effect.keys() - explained:

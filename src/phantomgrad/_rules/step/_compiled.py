@@ -9,18 +9,20 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Unchecked
 from phantomgrad._report.wording import number, percent
 from phantomgrad._rules.step import recompute
-from phantomgrad._rules.step._audit import Audit, line_of, totals
-from phantomgrad._tape import compiled, reverse
+from phantomgrad._rules.step._audit import Audit, coarsest, line_of, totals
+from phantomgrad._tape import compiled, errors, reverse, tolerances
 from phantomgrad._tape.compiled import Function, Point, Slope
 from phantomgrad._tape.model import Call, ObservedBackward, Region, Seeds, Value
-from phantomgrad._tape.numerics import dense, epsilon, finite, joint_norm, norm, same, tolerance
+from phantomgrad._tape.numerics import dense, distance, finite, joint_norm, norm, norms, same
 from phantomgrad._tape.reverse import Visit
+from phantomgrad._torch import device
 
 _ALONE = 2
 """How many of the inputs whose gradients differ most get secants of their own."""
@@ -37,21 +39,23 @@ class Compiled:
         self._entrances = {e.index: r for r in audit.backward.regions for e in r.entrances}
         self._eager: dict[Region, list[tuple[Value, Tensor]]] = {}
 
-    def visit(self, visit: Visit) -> None:
-        if (region := self._entrances.get(visit.entry.index)) is not None:
-            self._eager.setdefault(region, []).extend(
-                reverse.paired(visit.entry.call.inputs, visit.adjoints)
-            )
+    def screen(self, visit: Visit) -> bool:
+        return visit.entry.index in self._entrances
+
+    def examine(self, visit: Visit) -> None:
+        grads = reverse.paired(visit.entry.call.inputs, visit.adjoints)
+        self._eager.setdefault(self._entrances[visit.entry.index], []).extend(grads)
 
     def conclude(self) -> Iterator[Finding | Unchecked]:
         items: dict[object, Finding | Unchecked] = {}
-        for region, exchange in self._audit.backward.regions.items():
+        for region, observed in self._audit.backward.regions.items():
             comparison = _Comparison(
-                self._audit, region, exchange, totals(self._eager.pop(region, ()))
+                self._audit, region, observed, totals(self._eager.pop(region, ()))
             )
             try:
                 item = comparison.verdict()
             except Exception as error:  # compiled code may fail in any way when it is run again
+                errors.abort_if_out_of_memory(error)
                 item = comparison.unchecked(f"running it again raised {error!r}")
             if item is not None:
                 items.setdefault((type(item), line_of(region.trace)), item)
@@ -62,19 +66,22 @@ class _Comparison:
     """One compiled call, with the gradients that it and its twin gave its inputs."""
 
     def __init__(
-        self, audit: Audit, region: Region, exchange: ObservedBackward, eager: Point
+        self, audit: Audit, region: Region, observed: ObservedBackward, eager: Point
     ) -> None:
-        self._audit, self._region, self._adjoints = audit, region, exchange.received
-        self._real, self._eager = totals(exchange.returned), {v: dense(g) for v, g in eager.items()}
+        self._audit, self._region, self._adjoints = audit, region, observed.received or ()
+        self._real, self._eager = (
+            totals(observed.returned or ()),
+            {v: dense(g) for v, g in eager.items()},
+        )
         self._inside = audit.tape.entries[region.entrances[0].index : region.exits[-1].index + 1]
-        self._eps = epsilon(entry.results[0].data for entry in self._inside)
+        self._eps = coarsest(self._inside)
         self._results = [entry.results[0].data for entry in region.exits]
 
     def verdict(self) -> Finding | Unchecked | None:
         region = self._region
-        if broken := self._not_finite():
-            return None if self._audit.scaled else self._overflow(broken)
-        if not all(grad.isfinite().all() for grad in (*self._eager.values(), *self._real.values())):
+        if not _all_finite([*self._eager.values(), *self._real.values()]):
+            if (broken := self._not_finite()) and not self._audit.scaled:
+                return self._overflow(broken)
             return None  # `precision` names the line in the twin, or further on
         twin_results = [entry.call.inputs[0].data for entry in region.exits]
         alike = region.same_draws and self._agree(twin_results, self._results)
@@ -99,23 +106,29 @@ class _Comparison:
 
     def _agree(self, results: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
         return all(
-            same(a, b) or norm(finite(a) - finite(b)) <= tolerance(self._eps) * norm(finite(b))
+            same(a, b)
+            or norm(finite(a) - finite(b)) <= tolerances.gradient(self._eps) * norm(finite(b))
             for a, b in zip(results, others, strict=True)
         )
 
     def _gaps(self, first: Point, second: Point) -> dict[Value, Tensor]:
         """`first - second` wherever that is more than rounding error, the most marked first."""
-        allowed = tolerance(self._eps)
+        allowed = tolerances.gradient(self._eps)
         # A gradient that should be 0 is all rounding error, so it is held to the others' size.
-        floor = min(0.1 * allowed, 16 * self._eps) * max(map(norm, first.values()), default=0.0)
+        lefts, rights = (
+            dict(zip(s, norms(list(s.values())), strict=True)) for s in (first, second)
+        )
+        floor = min(0.1 * allowed, 16 * self._eps) * max(lefts.values(), default=0.0)
+        shared = [value for value in first if value in second]
+        apart = device.read([distance(first[value], second[value]) for value in shared])
         marked = []
-        for value in dict.fromkeys([*first, *second]):
-            left, right = (
-                finite(side.get(value, value.data.new_zeros(()))) for side in (first, second)
-            )
-            gap, size = left - right, max(norm(left), norm(right))
-            if norm(gap) > allowed * size + floor:
-                marked.append((norm(gap) / size, value, gap))
+        for value, size in (rights | lefts | dict(zip(shared, apart, strict=True))).items():
+            whole = max(lefts.get(value, 0.0), rights.get(value, 0.0))
+            if not size <= allowed * whole + floor:
+                left, right = (
+                    finite(side[value]) if value in side else 0 for side in (first, second)
+                )
+                marked.append((size / whole, value, torch.as_tensor(left - right)))
         return {value: gap for _, value, gap in sorted(marked, key=lambda item: -item[0])}
 
     def _not_finite(self) -> list[Value]:
@@ -209,7 +222,7 @@ class _Comparison:
             inputs = {value for entry in self._region.entrances for value in entry.call.inputs}
             inputs.update(self._region.again.inputs if self._region.again else ())
             inputs.update(entry.results[0] for entry in self._region.exits)
-            for hazard in (*audit.tape.hazards, *audit.backward.hazards):
+            for hazard in audit.hazards:
                 if hazard.kind == "overwritten" and not inputs.isdisjoint(hazard.values):
                     return recompute.differs(audit, locate(hazard.trace), effect, hazard.kind)
             return recompute.differs(audit, location, effect)
@@ -248,6 +261,10 @@ class _Comparison:
         )
 
 
+def _all_finite(tensors: Sequence[Tensor]) -> bool:
+    return all(device.read([tensor.isfinite().all() for tensor in tensors]))
+
+
 def _judge(slopes: Iterator[Slope], allowed: float) -> tuple[bool | None, Slope | None]:
     """Whether some secant bears the claim out; False if three in a row agree on a gap instead."""
     seen = []
@@ -267,7 +284,7 @@ def not_cancelled(audit: Audit, seeds: Seeds) -> Seeds:
 
     A compiler that works in a wider dtype, or cancels constants, has no such rounding.
     """
-    for region, exchange in audit.backward.regions.items():
+    for region, observed in audit.backward.regions.items():
         first, last = region.entrances[0].index, region.exits[-1].index
         inside = [(value, grad) for value, grad in seeds if first <= value.maker <= last]
         if inside and region.again is not None:
@@ -275,8 +292,8 @@ def not_cancelled(audit: Audit, seeds: Seeds) -> Seeds:
             push = {value: grad for value, grad in push.items() if value.tracked}
             direction = compiled.direction_along(push, region.pinned)
             allowed = _SHOWN * compiled.along(push, direction)
-            function = Function(region.again, exchange.received)
-            slopes = function.slopes(totals(exchange.returned), direction, allowed / 2)
+            function = Function(region.again, observed.received or ())
+            slopes = function.slopes(totals(observed.returned or ()), direction, allowed / 2)
             if allowed and any(
                 max(abs(short.gap), abs(long.gap)) <= allowed
                 for short, long in itertools.pairwise(slopes)

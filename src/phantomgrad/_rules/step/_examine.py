@@ -1,36 +1,36 @@
-"""Run every one-step rule on a recorded step."""
+"""Run every one-step rule on a recorded step.
 
-from collections.abc import Iterator
+One reverse pass screens every entry. If a screen fails, a second pass goes as far as the flagged
+entries, and has the rules examine those.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import SEVERITIES, Finding, Report, Unchecked
-from phantomgrad._rules.step import _terms, gradient_hook, recompute, silent_term
+from phantomgrad._rules.step import _terms, gradient_hook, silent_term
 from phantomgrad._rules.step._audit import Audit, Check, line_of
 from phantomgrad._rules.step._cancellation import Cancellation
 from phantomgrad._rules.step._compiled import Compiled
 from phantomgrad._rules.step.precision import Precision
+from phantomgrad._rules.step.recompute import Recompute
 from phantomgrad._rules.step.rounding import Rounding
 from phantomgrad._rules.step.stop_gradient import StopGradient
 from phantomgrad._rules.step.wrong_backward import WrongBackward
-from phantomgrad._tape import terms
+from phantomgrad._tape import reverse, terms
+from phantomgrad._tape.model import Entry
 from phantomgrad._tape.reverse import ReversePass
+from phantomgrad._tape.screen import Screens
 
 
 def examine(audit: Audit) -> Report:
-    rounding, cancellation = Rounding(audit), Cancellation(audit)
-    checks: list[Check] = [rounding, StopGradient(audit), WrongBackward(audit), Precision(audit)]
-    checks.append(Compiled(audit))
-    sweep = ReversePass(audit.tape, audit.backward)
-    for visit in sweep:
-        cancellation.visit(visit)
-        for check in checks:
-            check.visit(visit)
-    items = list(recompute.check(audit, sweep))
-    blind_spots = list(_blind_spots(audit, sweep))
-    sweep.gradients.clear()
-    items += gradient_hook.check(audit)
-    for check in checks:
-        items += check.conclude()
+    rounding, cancellation, recompute = Rounding(audit), Cancellation(audit), Recompute(audit)
+    rules = (rounding, StopGradient(audit), WrongBackward(audit), Precision(audit), Compiled(audit))
+    first = ReversePass(audit.tape, audit.backward, recompute.compare)
+    _screen_and_examine(audit, first, [*rules, cancellation, recompute])
+    items = [*recompute.conclude(first), *gradient_hook.check(audit)]
+    for rule in rules:
+        items += rule.conclude()
     findings = [item for item in items if isinstance(item, Finding)]
     loss_terms = terms.split(audit.tape)
     explained = {name for finding in findings for name in finding.params} | rounding.cancelled
@@ -38,12 +38,30 @@ def examine(audit: Audit) -> Report:
     explained.update(name for finding in findings for name in finding.params)
     findings += silent_term.check(audit, loss_terms, rounding.unmoved, explained)
     lines = {(finding.file, finding.line) for finding in findings}
-    items += [spot for spot in blind_spots if (spot.file, spot.line) not in lines]
+    items += [spot for spot in _blind_spots(audit, first) if (spot.file, spot.line) not in lines]
     return Report(
         findings=_one_for_each_cause(findings),
         unchecked=tuple(item for item in items if isinstance(item, Unchecked)),
         terms=_terms.measure(audit, loss_terms),
     )
+
+
+def _screen_and_examine(audit: Audit, first: ReversePass, checks: Sequence[Check]) -> None:
+    screens: Screens[tuple[Check, Entry]] = Screens()
+    for visit in first:
+        for check in checks:
+            if (answer := check.screen(visit)) is True:
+                check.examine(visit)
+            elif answer:
+                for screen in answer:
+                    screens.add((check, visit.entry), screen)
+    audit.cache.verify()
+    if flagged := screens.flagged():
+        needed = reverse.leading_to(audit.tape, {entry for _, entry in flagged})
+        for visit in ReversePass(audit.tape, audit.backward, only=needed):
+            for check in checks:
+                if (check, visit.entry) in flagged:
+                    check.examine(visit)
 
 
 def _one_for_each_cause(findings: list[Finding]) -> tuple[Finding, ...]:
@@ -60,14 +78,14 @@ def _one_for_each_cause(findings: list[Finding]) -> tuple[Finding, ...]:
     return tuple(kept)
 
 
-def _blind_spots(audit: Audit, sweep: ReversePass) -> Iterator[Unchecked]:
-    for entry, error in {line_of(e.trace): (e, error) for e, error in sweep.failures}.values():
+def _blind_spots(audit: Audit, done: ReversePass) -> Iterator[Unchecked]:
+    for entry, error in {line_of(e.trace): (e, error) for e, error in done.failures}.values():
         yield Unchecked(
             reason=f"`{entry.call.name}` could not be replayed: {error!r}",
             location=locate(entry.trace),
         )
-    reached = [found for value, found in audit.tape.foreign.items() if value in sweep.gradients]
-    for trace in {line_of(trace): trace for trace, _ in reached}.values():
+    uses = [audit.tape.foreign[value][0] for value in done.foreign]
+    for trace in {line_of(trace): trace for trace in uses}.values():
         yield Unchecked(
             reason="a tensor used here has a history that was not recorded: it was computed "
             "before the audit began, on another thread, or by compiled code",

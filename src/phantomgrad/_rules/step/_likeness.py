@@ -36,7 +36,7 @@ def of_break(tape: Tape, join: Entry, broken: Value) -> str | None:
         return "a score-function estimator"
     sources = {value for entry in history for value in entry.call.inputs}
     name, result = join.call.name, join.results[0]
-    if any(value in sources and value.data.shape == broken.data.shape for value in tracked):
+    if any(value in sources and value.shape == broken.shape for value in tracked):
         users = [
             entry.call.name for entry in tape.entries[join.index :] if result in entry.call.inputs
         ]
@@ -44,6 +44,6 @@ def of_break(tape: Tape, join: Entry, broken: Value) -> str | None:
             return "a policy ratio"
         if name == "add" or (name == "sub" and not result.data.any()):
             return STRAIGHT_THROUGH
-    if name in _COMPARISONS and any(value.data.shape == broken.data.shape for value in tracked):
+    if name in _COMPARISONS and any(value.shape == broken.shape for value in tracked):
         return "a detached target"
     return None

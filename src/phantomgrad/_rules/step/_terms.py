@@ -7,7 +7,7 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Term
 from phantomgrad._rules.step._audit import Audit, Effect
 from phantomgrad._tape import reverse
-from phantomgrad._tape.numerics import norm, single
+from phantomgrad._tape.numerics import norms, single
 from phantomgrad._tape.terms import LossTerm
 
 
@@ -40,4 +40,4 @@ def measure(audit: Audit, terms: Sequence[LossTerm]) -> tuple[Term, ...]:
 
 
 def _norms(effect: Effect) -> dict[str, float]:
-    return {name: size for name, grad in effect.items() if (size := norm(grad))}
+    return {n: size for n, size in zip(effect, norms(list(effect.values())), strict=True) if size}

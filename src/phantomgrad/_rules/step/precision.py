@@ -31,7 +31,7 @@ def loss_fn():
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -40,61 +40,64 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding
 from phantomgrad._report.wording import number, percent
 from phantomgrad._rules.step._audit import Audit
-from phantomgrad._tape import operators, replay, reverse
+from phantomgrad._tape import errors, operators, replay, reverse, tolerances
 from phantomgrad._tape.model import Entry, Seeds
 from phantomgrad._tape.numerics import (
     dense,
     dtype_name,
     epsilon,
     finite,
-    joint_norm,
+    magnitude,
     norm,
     rms,
     single,
+    unwiden,
     widen,
 )
 from phantomgrad._tape.reverse import Visit
+from phantomgrad._tape.screen import Screen
 
-_LOST = 0.1
-"""The share of a gradient's norm that must be lost. Some small elements always underflow."""
+_FEW_EXPONENTS = 1e-30
+"""A dtype whose smallest normal number is above this has less range than float32."""
 
 
 class Precision:
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
-        self._broken = [name for name, grad in audit.gradient.items() if not _is_finite(grad)]
+        sizes = audit.gradient_norms
+        self._broken = [n for key, n in audit.names.items() if not math.isfinite(sizes.get(key, 0))]
         self._overflows: list[tuple[Entry, Seeds]] = []
         self._underflows: list[tuple[float, Entry, Seeds]] = []
 
-    def visit(self, visit: Visit) -> None:
-        entry = visit.entry
+    def screen(self, visit: Visit) -> Sequence[Screen]:
         if visit.inner:
-            return
+            return ()
+        screens = _underflow_screens(visit)
+        if self._broken and not self._audit.scaled and visit.grads:
+            given = [_is_finite(adjoint) for adjoint in visit.adjoints if adjoint is not None]
+            numbers = [*given, *(_is_finite(grad) for _, grad in visit.grads)]
+            count = len(given)
+            screens.append(Screen(numbers, lambda *ok: all(ok[:count]) and not all(ok[count:])))
+        return screens
+
+    def examine(self, visit: Visit) -> None:
         grads = [pair for pair in visit.grads if self._broken and not _is_finite(pair[1])]
         if grads and all(adjoint is None or _is_finite(adjoint) for adjoint in visit.adjoints):
-            self._overflows.append((entry, grads))
-        if entry.custom is None and (
-            _sums_in_few_bits(entry)
-            or (
-                entry.call.name not in operators.MOVING
-                and any(_is_near_underflow(g) for _, g in visit.grads)
-            )
-        ):
-            self._measure_underflow(visit)
+            self._overflows.append((visit.entry, grads))
+        if any(screen.fails(*map(float, screen.numbers)) for screen in _underflow_screens(visit)):
+            with errors.tolerated():  # the reverse pass reports what has no derivative
+                self._measure_underflow(visit)
 
     def _measure_underflow(self, visit: Visit) -> None:
         call = visit.entry.call
         inputs = [widen(tensor) for tensor in replay.recorded_inputs(call)]
-        try:
-            wide = replay.differentiate(call, inputs, visit.adjoints, replay.run_wide)
-        except Exception:  # the sweep reports what has no derivative
-            return
+        wide = replay.differentiate(call, inputs, visit.adjoints, replay.run_wide)
         tracked = [pair for pair in reverse.paired(call.inputs, wide) if pair[0].tracked]
         for (value, true), (_, grad) in zip(tracked, visit.grads, strict=False):
-            true = finite(true)
+            true = finite(unwiden(true, value.device))
             tiny = true.abs() < torch.finfo(grad.dtype).smallest_normal
-            lost = torch.where(tiny | _sums_in_few_bits(visit.entry), true - finite(grad), 0)
-            if norm(lost) > _LOST * norm(true):
+            lost = torch.where(tiny | bool(_sums_in_few_bits(visit.entry)), true - finite(grad), 0)
+            if norm(lost) > tolerances.UNDERFLOWED * norm(true):
                 self._underflows.append((norm(lost) / norm(true), visit.entry, [(value, lost)]))
 
     def conclude(self) -> Iterator[Finding]:
@@ -129,27 +132,25 @@ class Precision:
     def _underflow(self) -> Iterator[Finding]:
         audit = self._audit
         seeds = [pair for _, _, lost in self._underflows for pair in lost]
-        back = reverse.wide_back(audit.tape.upstream(value for value, _ in seeds))
+        back = reverse.wide_back(audit.tape.upstream(value for value, _ in seeds), audit.cache.room)
         gaps = audit.by_name(reverse.pull_back(audit.tape, seeds, back=back))
-        typical = joint_norm(map(finite, audit.gradient.values())) / math.sqrt(
-            max(1, sum(grad.numel() for grad in audit.gradient.values()))
-        )
         effect = {
             name: gap
             for name, part in gaps.items()
-            if norm(gap := finite(part)) > _LOST * norm(finite(audit.gradient.get(name, gap)))
-            and rms(gap) > 1e-3 * typical  # a gradient that should be 0 is all rounding error
+            if norm(gap := finite(part))
+            > tolerances.UNDERFLOWED * norm(finite(audit.gradient.get(name, gap)))
+            and rms(gap) > 1e-3 * audit.typical  # a gradient that should be 0 is all rounding error
         }
         if not effect:
             return
         # One loss scale mends them all, so they are one cause, named where most is first lost.
         worst = max(share for share, _, _ in self._underflows)
         share, entry, lost = next(found for found in self._underflows if found[0] >= worst / 2)
-        kind = lost[0][0].data
+        kind = lost[0][0]
         least = torch.finfo(kind.dtype).smallest_normal * torch.finfo(kind.dtype).eps
         why = f"the smallest {dtype_name(kind)} number above 0 is {number(least)}"
         remedy = "scale the loss, as torch.amp.GradScaler does, or use bfloat16"
-        if sums := _sums_in_few_bits(entry):
+        if sums := bool(_sums_in_few_bits(entry)):
             why = "the gradients of a repeated index are added up until the sum absorbs them"
             remedy = "look these values up in float32"
         proof, evidence = audit.proof(effect)
@@ -167,24 +168,30 @@ class Precision:
         )
 
 
-def _is_finite(grad: Tensor) -> bool:
-    return math.isfinite(abs(complex(single(grad).sum()))) or bool(dense(grad).isfinite().all())
+def _is_finite(grad: Tensor) -> Tensor:
+    return single(grad).isfinite().all()
 
 
-def _sums_in_few_bits(entry: Entry) -> bool:
-    """Whether backward may add up more terms than the dtype can count."""
+def _underflow_screens(visit: Visit) -> list[Screen]:
+    entry, screens = visit.entry, []
+    if entry.custom is None and (is_long := _sums_in_few_bits(entry)) is not None:
+        screens.append(Screen([is_long]))
+    if entry.custom is None and entry.call.name not in operators.MOVING:
+        for _, grad in visit.grads:
+            if grad.itemsize < 4 and (info := torch.finfo(grad.dtype)).tiny > _FEW_EXPONENTS:
+                # Elements within 16 of the smallest number have four bits left, or fewer.
+                least = 16 * info.tiny * info.eps * math.sqrt(grad.numel())
+                screens.append(Screen([magnitude(grad)], least.__gt__))
+    return screens
+
+
+def _sums_in_few_bits(entry: Entry) -> Tensor | None:
+    """Whether backward adds up more terms than the dtype can count. None if it cannot."""
     if entry.call.name not in operators.SUMMING_BACKWARD:
-        return False
-    source, *indices = (value.data for value in entry.call.inputs)
-    counts = [
-        index.flatten().unique(return_counts=True)[1]
-        for index in indices
-        if source.itemsize < 4 and index.numel() > 64 and index.dtype != torch.bool
-    ]
-    return any(int(count.max()) * epsilon([source]) > 1 for count in counts)
-
-
-def _is_near_underflow(grad: Tensor) -> bool:
-    if not grad.is_floating_point() or (info := torch.finfo(grad.dtype)).smallest_normal < 1e-30:
-        return False
-    return rms(grad) < 16 * info.smallest_normal * info.eps
+        return None
+    source, *indices = entry.call.inputs
+    most = max(64, int(1 / epsilon([source])))
+    rows = [i.data.flatten().sort()[0] for i in indices if i.numel > most and i.dtype != torch.bool]
+    if source.dtype.itemsize >= 4 or not rows:
+        return None
+    return torch.stack([(row[most:] == row[:-most]).any() for row in rows]).any()

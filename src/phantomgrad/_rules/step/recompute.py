@@ -31,19 +31,21 @@ def loss_fn():
 """
 
 import math
-from collections.abc import Iterator, Set
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding, Location, Unchecked
 from phantomgrad._report.wording import some
-from phantomgrad._rules.step._audit import Audit, Effect, line_of
-from phantomgrad._tape.model import Hazard, Value
-from phantomgrad._tape.numerics import dense, epsilon, finite, norm, tolerance
-from phantomgrad._tape.reverse import ReversePass
+from phantomgrad._rules.step import _hazards
+from phantomgrad._rules.step._audit import Audit, Effect
+from phantomgrad._tape import tolerances
+from phantomgrad._tape.model import Value
+from phantomgrad._tape.numerics import checksum, dense, distance, epsilon, finite, magnitude, norm
+from phantomgrad._tape.reverse import ReversePass, Visit, paired
+from phantomgrad._tape.screen import Screen, Screens
+from phantomgrad._torch import device
 
 _TEXTS = {
     "recomputed": (
@@ -60,6 +62,11 @@ _TEXTS = {
         "this function's backward edits the gradient that it is given",
         "other branches of the graph share that tensor, and get the edited numbers",
         "clone the incoming gradient before changing it",
+    ),
+    "repeated": (
+        "this function's backward gave another gradient than it gives for the same call alone",
+        "it reads something that has changed since its forward ran, such as another call's state",
+        "keep all that the backward needs on `ctx`",
     ),
 }
 
@@ -84,7 +91,7 @@ def differs(audit: Audit, location: Location, effect: Effect, kind: str = "recom
     message, why, remedy = _TEXTS[kind]
     proof, evidence = audit.proof(effect)
     return Finding(
-        rule="recompute",
+        rule="wrong-backward" if kind == "repeated" else "recompute",
         severity="error",
         message=message,
         location=location,
@@ -96,85 +103,120 @@ def differs(audit: Audit, location: Location, effect: Effect, kind: str = "recom
     )
 
 
-def check(audit: Audit, done: ReversePass) -> Iterator[Finding | Unchecked]:
-    """Compare the real gradient with the finished sweep's, and find what came between."""
-    residual = _residual(audit, done)
-    hazards = [*audit.tape.hazards, *audit.backward.hazards]
-    causes: dict[object, list[Hazard]] = {}
-    for hazard in hazards if residual else ():
-        causes.setdefault((hazard.kind, line_of(hazard.trace)), []).append(hazard)
-    suspects = [_Suspect.of(audit, group, done.diverged) for group in causes.values()]
-    while residual and suspects:
-        suspects.sort(key=lambda suspect: suspect.fit(residual.keys()))
-        hazard, names, _ = suspects.pop()
-        if not (effect := {name: residual.pop(name) for name in sorted(names & residual.keys())}):
-            continue
-        yield differs(audit, locate(hazard.trace), effect, hazard.kind)
-    if residual:
-        yield Unchecked(
-            reason=f"the gradient of {some(list(residual), 3)} differs from the replay's, "
-            "for a reason that was not seen (such as a hook written in C++)"
+class Recompute:
+    """Holds the real gradient against the replayed one."""
+
+    def __init__(self, audit: Audit) -> None:
+        self._audit = audit
+        self._allowed = tolerances.gradient(audit.eps)
+        self._screens: Screens[str] = Screens()
+        self._unreached = set(audit.gradient)
+        self._is_surprised = False
+
+    def compare(self, leaf: Tensor, replayed: Tensor) -> None:
+        """Screen a parameter's gradient, which is then dropped."""
+        if (name := self._audit.names.get(id(leaf))) in self._audit.gradient:
+            self._unreached.discard(name)
+            gap = distance(replayed, self._audit.gradient[name])
+            self._screens.add(name, Screen([gap], lambda gap: not gap <= self._limit(name)))
+
+    def screen(self, visit: Visit) -> Sequence[Screen]:
+        """Whether a custom or compiled backward was given another gradient than the replay has."""
+        if visit.expected is None:
+            return ()
+        return [_surprise(mine, real) for _, mine, real in _handed_over(visit)]
+
+    def examine(self, visit: Visit) -> None:
+        self._is_surprised = True
+
+    def conclude(self, first: ReversePass) -> Iterator[Finding | Unchecked]:
+        audit = self._audit
+        judged = audit.gradient.keys() - self._beyond_replay(first)
+        if not (self._is_surprised or judged & (self._screens.flagged() | self._unreached)):
+            return
+        gaps, differences = self._replay(judged, everything=False)
+        if not gaps:
+            return
+        # Atomics and TF32 make two honest passes differ. A second replay shows by how much.
+        audit.cache.forget()
+        again, _ = self._replay(gaps.keys(), everything=True)
+        spreads = {name: norm(gap - again.pop(name)) for name, gap in gaps.items()}
+        real = {n for n, gap in gaps.items() if norm(gap) > tolerances.NOISE_MARGIN * spreads[n]}
+        limit = tolerances.TOO_NOISY / self._allowed
+        if noisy := [n for n in gaps if n not in real and spreads[n] > limit * self._limit(n)]:
+            yield Unchecked(
+                reason=f"the gradient of {some(noisy, 3)} differs so much from one replay to the "
+                "next that it cannot be compared with the real one"
+            )
+        for hazard, names in _hazards.causes(audit, differences, real):
+            effect = {name: gaps[name] for name in sorted(names)}
+            yield differs(audit, locate(hazard.trace), effect, hazard.kind)
+            real -= names
+        if real:
+            yield Unchecked(
+                reason=f"the gradient of {some(sorted(real), 3)} differs from the replay's, "
+                "for a reason that was not seen (such as a hook written in C++)"
+            )
+
+    def _beyond_replay(self, done: ReversePass) -> set[str | None]:
+        """The parameters behind what could not be replayed, which is reported as such."""
+        audit = self._audit
+        leaves = [leaf for value in done.foreign for leaf in audit.tape.foreign[value][1]]
+        stuck = audit.upstream_names(v for entry, _ in done.failures for v in entry.call.inputs)
+        return {*stuck, *(audit.names.get(id(leaf)) for leaf in leaves)}
+
+    def _limit(self, name: str) -> float:
+        """The largest gap that rounding explains."""
+        audit, parameter = self._audit, self._audit.parameters[name]
+        least = tolerances.NEGLIGIBLE_GRADIENT * audit.typical * math.sqrt(parameter.numel())
+        return self._allowed * max(audit.finite_norm(id(parameter)), least)
+
+    def _replay(
+        self, names: Collection[str], *, everything: bool
+    ) -> tuple[Effect, dict[Value, float]]:
+        """The replayed gradient less the real one, where that is over the limit or `everything` is
+        wanted; and by how many tolerances the gradients of the tape's values are off."""
+        audit, gaps, unreached = self._audit, {}, set(names)
+
+        def finished(leaf: Tensor, replayed: Tensor) -> None:
+            if (name := audit.names.get(id(leaf), "")) in names:
+                unreached.discard(name)
+                gap = finite(replayed) - finite(audit.gradient[name])
+                if everything or norm(gap) > self._limit(name):
+                    gaps[name] = gap
+
+        surprises, offs = [], {}
+        for visit in ReversePass(audit.tape, audit.backward, finished):
+            for value, mine, real in _handed_over(visit):
+                screen = _surprise(mine, real)
+                if screen.fails(*device.read(screen.numbers)):
+                    surprises.append((value, dense(mine) - dense(real)))
+            for value, mine in paired(visit.entry.results, visit.expected or visit.adjoints):
+                if not visit.inner and (total := audit.backward.checksums.get(value)) is not None:
+                    offs[value] = (checksum(mine) - total).abs() / magnitude(mine) / self._allowed
+        gaps |= {name: -finite(audit.gradient[name]) for name in unreached}
+        for name, part in audit.effect(surprises).items():
+            if name in names:
+                gaps[name] = gaps[name] + part if name in gaps else part
+        sizes = {name: norm(gap) / (self._limit(name) or math.ulp(0)) for name, gap in gaps.items()}
+        differences = dict(
+            zip(offs, device.read([o.nan_to_num(0.0) for o in offs.values()]), strict=True)
         )
+        for entry in audit.entries:
+            for value in entry.call.inputs:
+                if (name := audit.names.get(id(value.leaf), "")) in sizes:
+                    differences[value] = sizes[name]
+        return {n: gap for n, gap in gaps.items() if everything or sizes[n] > 1}, differences
 
 
-def _residual(audit: Audit, done: ReversePass) -> Effect:
-    """The replayed gradient less the real one, where that is more than rounding error."""
-    expected = audit.by_name(done.gradients)
-    for name, part in audit.effect(done.surprises).items():
-        expected[name] = finite(expected[name]) - part if name in expected else -part
-    unseen = {
-        id(leaf) for value in done.gradients for leaf in audit.tape.foreign.get(value, ((), ()))[1]
-    }
-    skipped = {audit.names.get(key) for key in unseen}
-    for entry, _ in done.failures:
-        skipped |= audit.upstream_names(entry.call.inputs)
-    unequal = {
-        name: (expected.get(name), real)
-        for name, real in audit.gradient.items()
-        if name not in skipped and not _equal(expected.get(name), real)
-    }
-    if not unequal:
-        return {}
-    allowed = tolerance(epsilon(entry.results[0].data for entry in audit.entries))
-    squares = sum(norm(finite(grad)) ** 2 for grad in audit.gradient.values())
-    typical = math.sqrt(squares / sum(grad.numel() for grad in audit.gradient.values()))
-    residual = {}
-    for name, (mine, real) in unequal.items():
-        real = finite(real)
-        gap = -real if mine is None else finite(mine) - real
-        # A gradient that should be 0 is all rounding error, so it is held to the others' size.
-        if norm(gap) > allowed * max(norm(real), 0.1 * typical * math.sqrt(real.numel())):
-            residual[name] = gap
-    return residual
+def _handed_over(visit: Visit) -> Iterator[tuple[Value, Tensor, Tensor]]:
+    """Each result's replayed gradient, where the pass goes on with the real one instead."""
+    rows = zip(visit.entry.results, visit.expected or (), visit.adjoints, strict=False)
+    return (
+        (value, mine, real) for value, mine, real in rows if mine is not None and real is not None
+    )
 
 
-def _equal(mine: Tensor | None, real: Tensor) -> bool:
-    return mine is real or (mine is not None and torch.equal(dense(mine), dense(real)))
-
-
-class _Suspect(NamedTuple):
-    """The hazards of one line, and the parameters whose gradient passes through what they touch."""
-
-    hazard: Hazard
-    names: set[str]
-    is_where_it_starts: bool
-
-    @staticmethod
-    def of(audit: Audit, hazards: list[Hazard], diverged: Value | None) -> "_Suspect":
-        first = hazards[0]
-        if first.kind == "upstream":
-            return _Suspect(first, set(audit.gradient), True)
-        values = {value for hazard in hazards for value in hazard.values}
-        touched = [
-            entry
-            for entry in audit.entries
-            if not values.isdisjoint(entry.results)
-            or (first.kind == "overwritten" and not values.isdisjoint(entry.call.inputs))
-        ]
-        names = audit.upstream_names(result for entry in touched for result in entry.results)
-        return _Suspect(first, names, any(diverged in entry.call.inputs for entry in touched))
-
-    def fit(self, wrong: Set[str]) -> tuple[bool, float, bool]:
-        """Best is to account for most of what is wrong, and for least of what is right."""
-        overlap = len(self.names & wrong) / len(self.names | wrong)
-        return self.is_where_it_starts, overlap, self.hazard.kind != "recomputed"
+def _surprise(mine: Tensor, real: Tensor) -> Screen:
+    allowed = tolerances.gradient(epsilon([real]))
+    return Screen([distance(mine, real), magnitude(real)], lambda gap, size: gap > allowed * size)

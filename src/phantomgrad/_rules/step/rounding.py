@@ -33,10 +33,10 @@ def loss_fn():
 ```
 """
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
@@ -45,7 +45,8 @@ from phantomgrad._report.wording import number
 from phantomgrad._rules.step import silent_term
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, negated
 from phantomgrad._rules.step._compiled import not_cancelled
-from phantomgrad._tape import nudge, reverse, stillness
+from phantomgrad._tape import errors, nudge, reverse, stillness, tolerances
+from phantomgrad._tape.masks import Mask
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import (
     dense,
@@ -53,53 +54,84 @@ from phantomgrad._tape.numerics import (
     epsilon,
     finite,
     is_continuous,
+    magnitude,
     norm,
-    same,
     scramble,
     single,
+    weighted_magnitude,
+    widen,
 )
 from phantomgrad._tape.reverse import Visit
+from phantomgrad._tape.screen import Screen
 from phantomgrad._tape.suspect import Suspect
-from phantomgrad._torch import dispatch
 
-_AMPLIFIED = 16
-"""Honest code keeps |adjoint * result| below the loss; a large constant puts it 500 times above."""
-_SUMS = ("add", "sub")
-_MOST = 0.5
-"""The share of an operation's influence that must be lost, if that is all the evidence."""
-_PLAIN_MOVE = 2.0**-6
-"""A result that should move less than this when the weights go far is saturated, not erased."""
+_SUSPECTED = tolerances.MOSTLY_LOST / 2
+"""The share of a gradient's norm that must fall on still elements, to look into them."""
 
 
 class Rounding:
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
         self._suspects: list[Suspect] = []
-        self._still: dict[Value, Tensor] = {}
-        self.unmoved: set[Value] = set()
+        first = stillness.Stillness(audit.tape, nudge.FIRST, audit.serials, audit.cache.room / 4)
+        self._still = first.still
+        self.unmoved = first.unmoved
         """The scalars that the first nudge left as they were."""
         self.cancelled: set[str] = set()
         """Parameters behind rounding that a compiler did away with."""
-        roots = [value for value, _ in audit.tape.roots]
-        for entry, inputs, results in stillness.nudged(
-            audit.tape, roots, nudge.FIRST, audit.serials
-        ):
-            for slot, value in enumerate(entry.results):
-                if value.data.numel() == 1 and same(results[slot], value.data):
-                    self.unmoved.add(value)
-                if (mask := stillness.still(entry, inputs, results, slot)) is not None:
-                    self._still[value] = mask
+        self._large = tolerances.AMPLIFIED * audit.loss_size
 
-    def visit(self, visit: Visit) -> None:
+    def screen(self, visit: Visit) -> Sequence[Screen]:
+        entry, screens = visit.entry, []
+        for slot, adjoint in enumerate(visit.adjoints):
+            value = entry.results[slot]
+            if adjoint is not None and value in self._still:
+                screens.append(self._screen_still(entry, slot, dense(adjoint)))
+            if adjoint is not None and stillness.swallowers(entry):
+                size = weighted_magnitude(adjoint, value.data)
+                screens.append(Screen([size], lambda size: size > self._large))
+        return screens
+
+    def _screen_still(self, entry: Entry, slot: int, adjoint: Tensor) -> Screen:
+        """`_consider`'s tests, without a tensor of the result's size where that can be had."""
+        mask, share = self._still[entry.results[slot]]
+        peak = magnitude(adjoint, math.inf)  # dividing by it keeps the squares from underflowing
+        rows = []
+        for still, grad, data in mask.beside(adjoint, entry.results[slot].data):
+            part = single(grad) / peak
+            whole, lost = magnitude(part), magnitude(part.mul_(still))
+            rows.append(
+                torch.stack([whole, lost, magnitude(part.mul_(single(data)).nan_to_num_())])
+            )
+        numbers = [peak, *torch.linalg.vector_norm(torch.stack(rows), dim=0)]
+        # So many stand still by design, as under a causal mask, and then they pass no gradient on.
+        if share > _SUSPECTED**2 * 0.8 and (passed := self._passes(entry, slot, adjoint, mask)):
+            numbers.append(torch.stack(passed).any())
+
+        def fails(peak: float, whole: float, lost: float, size: float, passes: bool = True) -> bool:
+            is_little = lost < _SUSPECTED * whole and peak * size <= self._large
+            return peak != 0 and passes and not is_little
+
+        return Screen(numbers, fails)
+
+    @staticmethod
+    def _passes(entry: Entry, slot: int, adjoint: Tensor, mask: Mask) -> list[Tensor]:
+        suspect = Suspect(entry, slot, adjoint, mask.whole(adjoint))
+        with errors.tolerated():  # the reverse pass reports what has no derivative
+            grads = suspect.grads(suspect.through(suspect.still))
+            return [grad.any().to(adjoint.device) for grad in grads if grad is not None]
+        return []
+
+    def examine(self, visit: Visit) -> None:
         entry = visit.entry
         for slot, (value, found) in enumerate(zip(entry.results, visit.adjoints, strict=True)):
-            mask = self._still.pop(value, None)
-            if found is None or (mask is None and entry.call.name not in _SUMS):
+            if found is None:
                 continue
             adjoint = single(found) if found.itemsize == 1 else dense(found)
-            if mask is not None:
-                self._consider(Suspect(entry, slot, adjoint, mask))
-            for against, swallowed in stillness.swallowing(entry):
+            if value in self._still:
+                self._consider(Suspect(entry, slot, adjoint, self._still[value][0].whole(adjoint)))
+            for against in stillness.swallowers(entry):
+                swallowed = stillness.swallowed(entry, against)
                 if self._is_amplified(adjoint * swallowed, value.data):
                     self._consider(Suspect(entry, slot, adjoint, swallowed, against))
 
@@ -107,21 +139,22 @@ class Rounding:
         lost = suspect.adjoint * suspect.still
         size = norm(lost)
         if size and (
-            size >= 0.5 * _MOST * norm(suspect.adjoint)
+            size >= _SUSPECTED * norm(suspect.adjoint)
             or self._is_amplified(lost, suspect.result.data)
         ):
-            with contextlib.suppress(Exception):  # the sweep reports what has no derivative
+            with errors.tolerated():  # the reverse pass reports what has no derivative
                 if any(grad is not None and grad.any() for grad in suspect.grads(lost)):
                     self._suspects.append(suspect)
 
     def _is_amplified(self, grad: Tensor, data: Tensor) -> bool:
         size = norm(grad * (single(data) if data.itemsize == 1 else data))
         if not math.isfinite(size):
-            size = norm(finite(grad).double() * finite(data))
-        return size > _AMPLIFIED * self._audit.loss_size
+            size = norm(widen(finite(grad)) * widen(finite(data)))
+        return size > self._large
 
     def conclude(self) -> Iterator[Finding]:
-        suspects = self._narrow(self._suspects, nudge.SECOND)
+        self._still.clear()
+        suspects = [s for s in self._narrow(self._suspects, nudge.SECOND) if s.operands_moved()]
         causes: dict[object, tuple[Cause, Suspect, Tensor, bool]] = {}
         verdicts, rest = [], []
         for suspect in suspects:
@@ -187,27 +220,31 @@ class Rounding:
     def _is_mostly_lost(self, suspect: Suspect) -> bool:
         adjoint = suspect.through(suspect.still)
         lost = suspect.influence(adjoint)
-        plain = lost >= _PLAIN_MOVE * min(
+        plain = lost >= tolerances.SATURATED * min(
             norm(finite(adjoint), 1), max(self._audit.scale, self._audit.weight)
         )
         plain |= suspect.against is not None or suspect.entry.call.name == "_to_copy"
-        return lost > 0 and plain and lost >= _MOST * suspect.influence(suspect.adjoint)
+        return (
+            lost > 0
+            and plain
+            and lost >= tolerances.MOSTLY_LOST * suspect.influence(suspect.adjoint)
+        )
 
     def _finding(self, suspect: Suspect, mask: Tensor, effect: Effect) -> Finding:
         entry, result = suspect.entry, suspect.result
         inputs = [v for place, v in enumerate(entry.call.inputs) if place != suspect.against]
-        operands = [v for v in inputs if v.live and v.data.shape == result.data.shape]
+        operands = [v for v in inputs if v.live and v.shape == result.shape]
         shown = finite(operands[0].data).abs() if operands else 1
         place = int((suspect.through(mask).abs() * (shown + 1e-9)).flatten().argmax())
         size = abs(complex(dense(result.data).flatten()[place])) or max(
-            norm(finite(v.data), math.inf) for v in entry.call.inputs if is_continuous(v.data)
+            norm(finite(v.data), math.inf) for v in entry.call.inputs if is_continuous(v)
         )
-        spacing = epsilon([result.data]) * 2.0 ** (math.frexp(size)[1] - 1)
+        spacing = epsilon([result]) * 2.0 ** (math.frexp(size)[1] - 1)
         why = "this operation loses the change inside, and passes the gradient on all the same"
-        if dispatch.is_builtin(entry.call.op):
+        if entry.call.info.is_builtin:
             why = (
                 f"`{entry.call.name}` meets numbers as large as {number(size)}, where "
-                f"{dtype_name(result.data)} values are {number(spacing)} apart, so the change "
+                f"{dtype_name(result)} values are {number(spacing)} apart, so the change "
                 "rounds away"
             )
         last = self._rest_of_expression(entry, result)
@@ -235,7 +272,7 @@ class Rounding:
         """The subtraction on the same line that takes the large number off again, if any."""
         for later in self._audit.tape.entries[entry.index + 1 : entry.index + 4]:
             if later.call.name in ("add", "sub") and result in later.call.inputs:
-                same_shape = later.results[0].data.shape == result.data.shape
+                same_shape = later.results[0].shape == result.shape
                 if same_shape and line_of(later.trace) == line_of(entry.trace):
                     return later
         return entry

@@ -86,9 +86,7 @@ def check(
     for term in (s for s in quiet if not _only_saturates(audit, s)):
         effect = audit.effect(negated(term.seeds))
         gross = audit.by_name(reverse.pull_back(audit.tape, term.seeds, back=_scrambled_back))
-        floor = cancellation(
-            e.results[0].data for e in audit.tape.upstream(v for v, _ in term.seeds)
-        )
+        floor = cancellation(e.results[0] for e in audit.tape.upstream(v for v, _ in term.seeds))
         if joint_norm(effect.values()) > floor * joint_norm(gross.values()):
             yield finding(audit, locate(term.trace), effect)
 
@@ -116,7 +114,7 @@ def _only_saturates(audit: Audit, term: LossTerm) -> bool:
 def _pushes(audit: Audit, term: LossTerm, effect: Effect, explained: Collection[str]) -> bool:
     """Whether the push is so strong that a nudge must show in the term's own dtype."""
     push = joint_norm(part for name, part in effect.items() if name not in explained)
-    spacing = epsilon(value.data for value, _ in term.seeds) * abs(term.value)
+    spacing = epsilon(value for value, _ in term.seeds) * abs(term.value)
     weight = max(norm(seed) for _, seed in term.seeds)
     return push > max(1024 * spacing, _SATURATED * weight)
 

@@ -45,7 +45,7 @@ from phantomgrad._rules.step._audit import Audit, Cause, Effect, cancellation, n
 from phantomgrad._rules.step._break_site import BreakSite, BreakSites, is_power_iteration
 from phantomgrad._tape import reverse, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import epsilon, finite, joint_norm, norm, scramble, widen
+from phantomgrad._tape.numerics import finite, joint_norm, norm, scramble, widen
 from phantomgrad._tape.reverse import Visit
 
 _NEGLIGIBLE = 1e-13  # of the loss: below what double precision can tell from rounding
@@ -69,7 +69,10 @@ class StopGradient:
         """Where each detached value meets tracked ones again."""
         self._breaks: dict[object, _Break] = {}
 
-    def visit(self, visit: Visit) -> None:
+    def screen(self, visit: Visit) -> bool:
+        return bool(visit.breaks) or visit.entry.call.op is synthetic.bypass
+
+    def examine(self, visit: Visit) -> None:
         entry = visit.entry
         if entry.call.op is synthetic.bypass and not visit.inner:
             self._bypass(entry, visit)
@@ -150,9 +153,8 @@ class StopGradient:
         seeds = [grad for _, grad in cause.net]
         unit = max(abs(audit.loss), audit.weight)
         size = sum(norm(finite(grad), 1) for grad in seeds)
-        eps = epsilon(entry.results[0].data for entry in audit.entries)
-        spread = any(j.results[0].data.numel() > v.data.numel() for j, v in self._joins)
-        if size > 64 * eps * unit or not (spread or len(self._joins) > 1):
+        spread = any(j.results[0].numel > v.numel for j, v in self._joins)
+        if size > 64 * audit.eps * unit or not (spread or len(self._joins) > 1):
             return True
         found: list[tuple[Value, Tensor]] = []
 
@@ -169,7 +171,7 @@ class StopGradient:
 
     @functools.cached_property
     def _wide_back(self) -> Callable[[Entry, reverse.Adjoints], Seeds]:
-        return reverse.wide_back(self._audit.entries)
+        return reverse.wide_back(self._audit.entries, self._audit.cache.room)
 
     def _cancel_together(self, effects: list[tuple[_Break, Effect]]) -> bool:
         """Whether the gaps make up for one another, as when a surrogate has the exact gradient."""

@@ -41,7 +41,7 @@ def loss_fn():
 ```
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +51,19 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import _likeness, recompute
-from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, totals
-from phantomgrad._tape import black_box, operators, references, reverse, synthetic
+from phantomgrad._rules.step._audit import Audit, Cause, Effect, coarsest, line_of, totals
+from phantomgrad._tape import (
+    black_box,
+    errors,
+    operators,
+    references,
+    reverse,
+    synthetic,
+    tolerances,
+)
 from phantomgrad._tape.black_box import Claim
 from phantomgrad._tape.finite_difference import SlopeCheck
-from phantomgrad._tape.model import Entry, Value
+from phantomgrad._tape.model import Call, Entry, Value, substitute
 from phantomgrad._tape.numerics import (
     dense,
     differences,
@@ -63,10 +71,11 @@ from phantomgrad._tape.numerics import (
     noise,
     same,
     scramble,
-    tolerance,
+    unwiden,
     widen,
 )
 from phantomgrad._tape.reverse import Visit
+from phantomgrad._tape.screen import Screen, disagreement
 from phantomgrad._torch import dispatch
 
 _CUSTOM_HELP = "correct the backward, or let autograd derive it"
@@ -90,20 +99,58 @@ class WrongBackward:
         self._black_box = black_box.BlackBox(audit.tape, audit.serials)
         self._faults: dict[object, _Fault] = {}
         self._unchecked: dict[object, Unchecked] = {}
+        self._confirmed: set[Hashable] = set()
+        """The signatures of the kernels that secants have borne out."""
 
-    def visit(self, visit: Visit) -> None:
+    def screen(self, visit: Visit) -> Sequence[Screen] | bool:
+        entry, call = visit.entry, visit.entry.call
+        if entry.custom is not None:
+            return self._screen_custom(visit)
+        if visit.inner and not visit.redone:
+            return False
+        if self._has_reference(entry):
+            named = dispatch.named_arguments(call.op, call.args, call.kwargs)
+            if (adjoint := visit.adjoints[0]) is None:
+                return False
+            is_broken = references.REFERENCES[call.name].is_broken(entry, named, dense(adjoint))
+            return is_broken if isinstance(is_broken, bool) else [Screen([is_broken])]
+        return _needs_secants(entry) and _signature(call, visit) not in self._confirmed
+
+    def _screen_custom(self, visit: Visit) -> Sequence[Screen] | bool:
+        entry, custom, observed = visit.entry, visit.entry.custom, visit.observed
+        if custom is None or observed is None or observed.unseen:
+            return observed is not None
+        if visit.reference is not None:
+            return disagreement(visit.reference, totals(visit.grads), self._allowed(visit))
+        if custom.again is None or _signature(custom.again, visit) not in self._confirmed:
+            return True
+        if observed.returned is None or observed.nested:
+            return False
+        # The kernel is right for this shape. What is left to see is that this call used it so.
+        with errors.tolerated():
+            repeated = reverse.step_back(Entry(entry.index, custom.again, (), ()), visit.adjoints)
+            true = {value: grad for value, grad in totals(repeated).items() if value.tracked}
+            return disagreement(true, totals(visit.grads), self._allowed(visit))
+        return True
+
+    def _allowed(self, visit: Visit) -> float:
+        entry, start = visit.entry, visit.entry.custom.start if visit.entry.custom else None
+        inside = [entry] if start is None else self._audit.tape.entries[start : entry.index + 1]
+        eps = max(epsilon(grad for _, grad in visit.grads), coarsest(inside))
+        return tolerances.gradient(eps)
+
+    def examine(self, visit: Visit) -> None:
         entry = visit.entry
-        call = entry.call
         try:
             if entry.custom is not None:
                 self._check_custom(visit)
-            elif visit.inner and not visit.redone:
-                return
             elif self._has_reference(entry):
                 self._check_reference(visit)
-            elif _needs_secants(entry):
-                self._check_from_outside(visit, Claim(call, visit.adjoints, totals(visit.grads)))
+            else:
+                claim = Claim(entry.call, visit.adjoints, totals(visit.grads))
+                self._check_from_outside(visit, claim)
         except Exception as error:  # opaque code may fail in any way when it is run again
+            errors.abort_if_out_of_memory(error)
             self._give_up(entry, f"running it again raised {error!r}")
 
     @staticmethod
@@ -118,30 +165,30 @@ class WrongBackward:
         found = () if adjoint is None else known.gradients(visit.entry, named, dense(adjoint))
         claimed = totals(visit.grads) if found else {}
         true = {value: grad for value, grad in totals(found).items() if value.tracked}
-        if gaps := differences(true, claimed, tolerance(epsilon(v.data for v in true))):
+        if gaps := differences(true, claimed, tolerances.gradient(epsilon(true))):
             self._add(visit, gaps, why=known.why, help=known.help, severity=known.severity(named))
 
     def _check_custom(self, visit: Visit) -> None:
-        entry, custom, exchange = visit.entry, visit.entry.custom, visit.exchange
-        if custom is None or exchange is None:
+        entry, custom, observed = visit.entry, visit.entry.custom, visit.observed
+        if custom is None or observed is None:
             return
-        if exchange.unseen:
+        if observed.unseen:
             self._give_up(entry, "its backward writes a parameter's .grad itself")
-        claimed = {v: g for v, g in totals(exchange.returned).items() if v not in exchange.unseen}
+        claimed = {v: g for v, g in totals(visit.grads).items() if v not in observed.unseen}
         if visit.reference is None:
             if custom.again is None:
                 self._give_up(
                     entry, "no second run would repeat it (it samples, or talks to other processes)"
                 )
             else:
-                asked = [v for v in custom.sources if v and v not in exchange.unseen]
+                asked = [v for v in custom.sources if v and v not in observed.unseen]
                 self._check_from_outside(visit, Claim(custom.again, visit.adjoints, claimed, asked))
             return
         assert custom.start is not None
         tape = self._audit.tape
         inside = tape.upstream(entry.call.inputs, custom.start)
-        allowed = tolerance(epsilon([*claimed.values(), *(e.results[0].data for e in inside)]))
-        true = {v: grad for v, grad in visit.reference.items() if v not in exchange.unseen}
+        allowed = self._allowed(visit)
+        true = {v: grad for v, grad in visit.reference.items() if v not in observed.unseen}
         if not differences(true, claimed, allowed, missing=True):
             return
         if any(map(_departs_from_twin, inside)):
@@ -153,28 +200,32 @@ class WrongBackward:
         if not custom.is_checkpoint:
             # Plain autograd may be the less accurate of the two, which is why people write these.
             seeds = [(v, widen(g)) for v, g in reverse.paired(entry.call.inputs, visit.adjoints)]
-            wide = reverse.pull_back(tape, seeds, custom.start, reverse.wide_back(inside))
-            blur, true = true, {value: wide[value] for value in true if value in wide}
+            back = reverse.wide_back(inside, self._audit.cache.room)
+            wide = reverse.pull_back(tape, seeds, custom.start, back)
+            blur, true = true, {v: unwiden(wide[v], v.device) for v in true if v in wide}
             gaps = differences(true, claimed, allowed, missing=True, blur=blur)
         else:
             gaps = differences(true, claimed, allowed, missing=True)
         if not gaps:
             return
-        if custom.again and not exchange.nested:
+        if custom.again and not observed.nested:
             claim = Claim(custom.again, visit.adjoints, claimed)
             if self._black_box.vindicates(claim, gaps):
                 return
         why = "plain autograd through the same forward gives another gradient"
-        self._add(visit, gaps, why=why, recomputes=exchange.nested or custom.is_checkpoint)
+        self._add(visit, gaps, why=why, recomputes=observed.nested or custom.is_checkpoint)
 
     def _check_from_outside(self, visit: Visit, claim: Claim) -> None:
-        for value, verdict in self._black_box.examine(claim):
+        doubts = list(self._black_box.examine(claim))
+        if not doubts and (claim.call.is_kernel or _is_large(claim.call)):
+            self._confirmed.add(_signature(claim.call, visit))
+        for value, verdict in doubts:
             if verdict.agrees is None:
                 self._give_up(visit.entry, "its secants are too noisy to judge it by")
                 continue
             why = "its forward, measured from outside, has another slope than its backward gives"
             remedy = _CUSTOM_HELP
-            if dispatch.is_builtin(claim.call.op):
+            if claim.call.info.is_builtin:
                 remedy = "give it operands that meet its preconditions, or use another operator"
             if (gap := self._black_box.measure_gap(claim, value)) is not None:
                 self._add(visit, {value: gap}, why=why, help=remedy)
@@ -192,7 +243,7 @@ class WrongBackward:
         if fault is fresh and deliberate and visit.adjoints[0] is not None and visit.grads:
             fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
         for value, gap in gaps.items():
-            gap = gap if gap.is_complex() else gap.to(value.data.dtype)
+            gap = gap if gap.is_complex() else gap.to(value.dtype)
             fault.net.append((value, gap))
             fault.gross.append((value, scramble(gap, len(fault.gross))))
 
@@ -246,8 +297,19 @@ def _departs_from_twin(entry: Entry) -> bool:
 
 def _needs_secants(entry: Entry) -> bool:
     call = entry.call
-    if call.op in synthetic.LOSSLESS or call.op is synthetic.with_scalar:
-        return False
-    if dispatch.is_builtin(call.op):
-        return call.name not in operators.TRUSTED and not dispatch.is_view(call.op)
-    return True
+    if call.info.is_builtin:
+        return not (call.info.is_view or call.name in operators.TRUSTED)
+    return not (call.op in synthetic.LOSSLESS or call.op is synthetic.with_scalar)
+
+
+def _is_large(call: Call) -> bool:
+    """A built-in operator's precondition may hold at one call and fail at the next. So each call
+    gets its secants, unless those take longer than a wait for the device does."""
+    return sum(value.numel for value in call.inputs) > 1 << 16
+
+
+def _signature(call: Call, visit: Visit) -> Hashable:
+    """Equal for the calls of one kernel on one shape, with the same options."""
+    arguments = substitute((call.args, call.kwargs), Value, lambda v: (v.shape, v.dtype, v.tracked))
+    kernel = call.op if call.info.is_operator else getattr(call.op, "function", call.op)
+    return kernel, repr(arguments), tuple(adjoint is None for adjoint in visit.adjoints)
