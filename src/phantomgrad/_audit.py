@@ -21,7 +21,7 @@ from phantomgrad._report.terminal import plain
 from phantomgrad._step import StepAudit
 from phantomgrad._tape import blame
 from phantomgrad._tape.cache import Cache
-from phantomgrad._torch import dispatch
+from phantomgrad._torch import dispatch, loop_patches
 
 Model = torch.nn.Module | Mapping[str, Tensor] | Iterable[Tensor]
 
@@ -58,6 +58,7 @@ def audit(
     undo = Undo()
     step = StepAudit(undo)
     with _interrupts.deferred(), contextlib.ExitStack() as stack:
+        stack.enter_context(loop_patches.suppress_events())
         stack.enter_context(random_state_kept())
         stack.callback(undo.restore)
         stack.callback(step.stop)

@@ -64,10 +64,10 @@ class _Averages:
 
     def observe(self, op: dispatch.Op, args: Any, weights: list[TrackedParameter]) -> None:
         """`weights` are those whose memory the operation reads."""
-        name, shapes = dispatch.name_of(op), [tuple(t.shape) for t in tensors_in(args)]
+        name, shapes = dispatch.info_of(op).name, [tuple(t.shape) for t in tensors_in(args)]
         whole = [weight for weight in weights if weight.shape in shapes]
         is_copy = name in ("copy", "clone") or name.startswith("_foreach_")
-        is_elementwise = name in ("detach", "_to_copy") or dispatch.has_tag(op, torch.Tag.pointwise)
+        is_elementwise = name in ("detach", "_to_copy") or dispatch.info_of(op).is_pointwise
         is_reduction = name in ("sum", "mean", "norm", "linalg_vector_norm", "std", "var")
         if not (whole or self._reading) or not (is_copy or is_elementwise or is_reduction):
             return
@@ -104,7 +104,6 @@ class _Recording:
         self._pause: contextlib.ExitStack | None = None
         self.is_analysing = False
         self._kept: dict[int, int] = {}
-        self._room = budget.for_tape()
         self._patches = loop_patches.asking_before_freeing(self._may_free)
 
     @property
@@ -156,7 +155,7 @@ class _Recording:
         if self.is_over or self._pause or not self.audit.operations:
             return True
         self._kept[storage.data_ptr()] = storage.nbytes()
-        fits = self._room is None or sum(self._kept.values()) < self._room
+        fits = sum(self._kept.values()) < min(budget.configured(), budget.available(storage.device))
         if self.is_analysing or (fits and loop_ranks.is_fully_shard(frame)):
             return False
         self.failure = "the step was not audited: memory that its record needs was freed"
@@ -174,7 +173,7 @@ class _Recording:
                 self._latest = number
                 self._numbers.append(number - 1)
                 self._sites.append(capture())
-            if written := dispatch.written_arguments(op):
+            if written := dispatch.info_of(op).written:
                 named = dispatch.named_arguments(op, args, kwargs)
                 for access, parameter in self._guarding([named[name] for name in written]):
                     self._on_write(access, parameter, sys._getframe())

@@ -37,7 +37,7 @@ from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, al
 from phantomgrad._watch.routine import Routine
 from phantomgrad._watch.rule import Link, Requests, Run, loop_rules
 from phantomgrad._watch.scheduler import Scheduler
-from phantomgrad._watch.sites import CallSite, CallSites, goes_through
+from phantomgrad._watch.sites import CallSite, CallSites
 
 _T = TypeVar("_T")
 
@@ -308,8 +308,6 @@ class Monitor:
     ) -> tuple[BackwardPass, Graph] | None:
         """Walk the graph, unless this call is a part of the forward pass."""
         run, site = self.run, self._sites.at(frame)
-        if goes_through(capture(frame), "phantomgrad._audit"):
-            return None
         if loop_nodes.in_transform():
             if not self._audited or not self._is_by_hand():
                 run.findings.skip(_TRANSFORM, site.location)
