@@ -53,7 +53,7 @@ def write_atomically(path: StrPath, data: str | bytes) -> None:
     """
     content = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     with writing(path):
-        if _is_stream(Path(path)):
+        if is_stream(Path(path)):
             with Path(path).open("ab") as stream:
                 stream.write(content)
             return
@@ -72,7 +72,7 @@ def check_writable(path: StrPath) -> None:
     """
     target = Path(path)
     with writing(path):
-        if not _is_stream(target):
+        if not is_stream(target):
             with _draft(Path(os.path.realpath(path)), b"\n"):
                 pass
         elif target.is_char_device():
@@ -112,7 +112,7 @@ def _cause(error: OSError) -> str:
     return error.strerror.lower() if error.strerror else str(error)
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """Whether `path` is a device, a pipe or an open descriptor, which a rename would destroy."""
     is_descriptor = path.parent == Path("/dev/fd") or str(path) in ("/dev/stdout", "/dev/stderr")
     return is_descriptor or path.is_char_device() or path.is_fifo()

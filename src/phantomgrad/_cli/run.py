@@ -1,6 +1,7 @@
 """`phantomgrad run`."""
 
 import contextlib
+import io
 import os
 import shutil
 import signal
@@ -19,7 +20,7 @@ from phantomgrad._errors import InputError
 from phantomgrad._options import Options
 from phantomgrad._report import merge, terminal
 from phantomgrad._report.model import Report, Unchecked
-from phantomgrad._run import spool
+from phantomgrad._run import parts, spool
 from phantomgrad._run.launch import launch
 from phantomgrad._run.meeting import Meeting, meet
 
@@ -75,7 +76,7 @@ def command(
         verdict = CLEAN
         if is_last:
             report = _gather(dispatches, script, 0 if has_stopped else status)
-            verdict = _finish(report, output, meeting)
+            verdict = _finish(report, output, meeting, parts.part_of(dispatches))
     _exit(FINDINGS if has_stopped else status or verdict)
 
 
@@ -123,10 +124,17 @@ def _gather(dispatches: Sequence[spool.Dispatch], script: str, status: int) -> R
     return replace(report, subject=script, unchecked=tuple(unchecked), scope=tuple(scope))
 
 
-def _finish(report: Report, output: Output, meeting: Meeting) -> int:
-    report = output.settings.apply(report)
+def _finish(report: Report, output: Output, meeting: Meeting, part: parts.Part | None) -> int:
+    files = [path for path in output.files.values() if path != _files.STANDARD_OUTPUT]
+    files = [path for path in files if not _files.is_stream(path)]
+    versions = parts.growing(part, report, files[0]) if part and files else iter([report])
+    report = output.settings.apply(next(versions))
     shown = [f for f in report.findings if f.is_alarm and not meeting.claim(merge.identity(f))]
-    return output.show(report, sys.stderr, shown)
+    status = output.show(report, sys.stderr, shown)
+    for later in versions:
+        again = {name: path for name, path in output.files.items() if path in files}
+        replace(output, files=again, tensorboard=None).emit(later, io.StringIO())
+    return status
 
 
 def _exit(status: int) -> None:

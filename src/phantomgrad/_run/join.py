@@ -5,6 +5,7 @@ import contextlib
 import functools
 import multiprocessing.util
 import os
+import platform
 import signal
 import sys
 import time
@@ -41,6 +42,7 @@ class _Member:
         self._is_open = True
         options = self._orders.options
         self._monitor = Monitor(options, self._settings, lambda _: self._write(), self._tick)
+        self._monitor.home = f"{platform.node()} {self._orders.spool}"
         self._monitor.open(record=record)
         for tracked in inherited:
             if (optimizer := tracked.optimizer()) is not None:
@@ -79,14 +81,15 @@ class _Member:
     def _write(self, *, is_final: bool = False) -> None:
         monitor, findings = self._monitor, self._monitor.run.findings
         self._written = (findings.revision, findings.step, time.monotonic())
-        reports = [
-            r for r in (monitor.report(), *monitor.inner) if r.timeline and r.timeline.watched
-        ]
-        if reports:
+        reports = [monitor.report(), *monitor.inner, *monitor.remote.values()]
+        if reports := [r for r in reports if r.timeline and r.timeline.watched]:
             is_final = is_final or not self._is_open
             dispatch = spool.Dispatch(
                 merge(reports), findings.certain, is_final, monitor.has_stopped
             )
+            if (job := monitor.job) is not None:
+                ranks = (job.rank, *monitor.remote)
+                dispatch = replace(dispatch, job=job.name, world_size=job.size, ranks=ranks)
             # The parent says so if this file is missing or out of date.
             with contextlib.suppress(OSError):
                 spool.write(self._path, dispatch)

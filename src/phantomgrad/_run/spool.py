@@ -41,6 +41,11 @@ class Dispatch:
     is_final: bool
     has_stopped: bool
     """Whether `--stop` ended the process."""
+    job: str = ""
+    """Names the job of several ranks that it was in, if any."""
+    world_size: int = 1
+    ranks: Sequence[int] = ()
+    """Its own rank, and then those whose reports it has taken into its own."""
 
 
 def new_name() -> str:

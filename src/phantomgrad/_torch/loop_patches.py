@@ -93,6 +93,11 @@ class Replicated:
 
 
 @dataclass(frozen=True)
+class JobEnding:
+    """The default process group is about to be destroyed, and the ranks' store with it."""
+
+
+@dataclass(frozen=True)
 class SyncSuspended:
     """`DistributedDataParallel.no_sync` has been called."""
 
@@ -302,6 +307,13 @@ def _swap(_: Listener, __: FrameType, run: Any, /, t1: Tensor, t2: Tensor) -> An
     return run()
 
 
+def _destroy(_: Listener, __: FrameType, run: Any, /, group: Any = None) -> Any:
+    if group is None or group is torch.distributed.group.WORLD:
+        for listener in filter(None, reversed(_listeners)):
+            listener.notify(JobEnding())
+    return run()
+
+
 def _capture(to: Listener, _: FrameType, run: Any, /, *__: Any, **___: Any) -> Any:
     to.notify(CaptureBegins())
     return run()
@@ -378,6 +390,11 @@ _TABLE = PatchSet(
         _after(Module, "train", lambda this, _: TrainModeSet() if this.training else None),
         _after(DistributedDataParallel, "__init__", lambda this, _: Replicated(this)),
         _after(DistributedDataParallel, "no_sync", lambda _, frame: SyncSuspended(capture(frame))),
+        *(
+            [_around(torch.distributed, "destroy_process_group", _destroy)]
+            if torch.distributed.is_available()
+            else []
+        ),
         _around(torch.utils, "swap_tensors", _swap),
         _around(torch.cuda.CUDAGraph, "capture_begin", _capture),
         _after(torch.cuda.CUDAGraph, "capture_end", lambda this, _: CaptureEnded(this)),

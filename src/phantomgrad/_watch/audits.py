@@ -18,7 +18,7 @@ from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._record import budget
 from phantomgrad._step import Done, StepAudit
 from phantomgrad._tape.model import tensors_in
-from phantomgrad._torch import dispatch, loop_nodes, loop_patches, loop_ranks
+from phantomgrad._torch import dispatch, distributed, loop_nodes, loop_patches
 from phantomgrad._torch.loop_nodes import gradient_of, next_number, number_of, storage_of, unseen
 from phantomgrad._torch.loop_patches import Access, BackwardCall
 from phantomgrad._watch.events import BackwardPass
@@ -156,7 +156,7 @@ class _Recording:
             return True
         self._kept[storage.data_ptr()] = storage.nbytes()
         fits = sum(self._kept.values()) < min(budget.configured(), budget.available(storage.device))
-        if self.is_analysing or (fits and loop_ranks.is_fully_shard(frame)):
+        if self.is_analysing or (fits and distributed.is_fully_shard(frame)):
             return False
         self.failure = "the step was not audited: memory that its record needs was freed"
         self.stop()

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
 
-from phantomgrad._torch import loop_ranks
+from phantomgrad._torch import distributed
 from phantomgrad._torch.loop_nodes import gradient_of
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import (
@@ -110,7 +110,7 @@ class _Collectives:
         self._count: int | None = None
 
     def note(self) -> None:
-        count = loop_ranks.collectives()
+        count = distributed.collectives_started()
         self.are_seen |= self._count not in (None, count)
         self._count = count
 
@@ -215,7 +215,7 @@ class GradientHistory:
 
     def delivered(self, parameter: TrackedParameter, by: BackwardPass, gradient: Tensor) -> None:
         tensor = parameter.tensor()
-        is_whole = tensor is not None and not loop_ranks.is_sharded(tensor)
+        is_whole = tensor is not None and not distributed.is_sharded(tensor)
         snapshot = take(gradient) if is_whole and not gradient.is_sparse else None
         self.mark([parameter], _Delivery(by, snapshot), by)
 

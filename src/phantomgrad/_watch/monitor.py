@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
 import sys
 import threading
@@ -21,10 +22,12 @@ from torch.optim import Optimizer
 
 from phantomgrad._frames import capture, is_user_file, locate
 from phantomgrad._options import Options
+from phantomgrad._ranks.membership import Membership
+from phantomgrad._report import stored
 from phantomgrad._report.model import Finding, Report, Timeline
 from phantomgrad._report.wording import some
 from phantomgrad._settings import Settings
-from phantomgrad._torch import loop_nodes, loop_patches, loop_ranks
+from phantomgrad._torch import distributed, loop_nodes, loop_patches
 from phantomgrad._torch.dynamo import uncompiled
 from phantomgrad._torch.loop_patches import Access, BackwardCall, ScalerCall, TransformCall
 from phantomgrad._watch import events, loss_terms, names, snapshots
@@ -97,6 +100,12 @@ class Monitor:
         self.has_stopped = False
         self.inner: list[Report] = []
         """The reports of the watches that ran inside this one."""
+        self.home = ""
+        """Names the command whose report this one goes into, if there is one."""
+        self.job: Membership | None = None
+        """The last job of several ranks that this process was in."""
+        self.remote: dict[int, Report] = {}
+        """On the first rank, the reports of ranks that other commands have started."""
 
         self._scheduler, self._routine, self._sites = (
             Scheduler(options.every),
@@ -127,7 +136,6 @@ class Monitor:
         self._captured: set[int] = set()
         self._error: Finding | None = None
         self._overhead = 0.0
-        self._rank: int | None = None
 
     def open(self, *, record: bool = True) -> None:
         """Begin to listen."""
@@ -142,6 +150,7 @@ class Monitor:
         with self._working():
             self._emit(events.Closed())
             self._run_deferred()
+            self._safely(self._leave_ranks)
         self._end_inspection()
 
     def abandon(self) -> None:
@@ -155,7 +164,7 @@ class Monitor:
 
     def report(self) -> Report:
         """Everything so far."""
-        findings, ranks = self.run.findings.findings(), () if self._rank is None else (self._rank,)
+        findings, ranks = self.run.findings.findings(), (self.job.rank,) if self.job else ()
         links = {rule.name: rule.link for rule in self._rules}
         broken: dict[Link, set[str]] = defaultdict(set)
         for finding in findings:
@@ -202,6 +211,8 @@ class Monitor:
                 self._audits.stop()
                 for tensor in tensors:
                     self.run.parameters.forget(tensor)
+            case loop_patches.JobEnding():
+                self._leave_ranks()
             case loop_patches.CaptureBegins():
                 self._audits.close()
                 self._is_capturing, self._has_captured_training = True, self._pass is not None
@@ -322,6 +333,7 @@ class Monitor:
                 parameter.is_input |= not parameter.in_optimizer
             if call.creates_graph or not asked:
                 return None
+        self._meet_ranks()
         graph = self._walk(call)
         reaches = graph.layout.first_uses
         if call.inputs:
@@ -354,9 +366,10 @@ class Monitor:
         self._reached.update(new)
         if new:
             self.run.optimizers.refresh()
-            self._meet_ranks()
             are_loose = not all(p.in_optimizer for p in new)
-            is_sharding = "torch.distributed.fsdp" in sys.modules and loop_ranks.has_process_group()
+            is_sharding = (
+                "torch.distributed.fsdp" in sys.modules and distributed.has_process_group()
+            )
             if are_loose and is_sharding and names.link_shards(self.run.parameters):
                 graph = self._walker.walk(call.roots)
             if any(p.in_optimizer for p in new):
@@ -364,9 +377,16 @@ class Monitor:
         return graph
 
     def _meet_ranks(self) -> None:
-        if self._rank is None and loop_ranks.is_distributed():
-            self._rank = loop_ranks.rank()
-            self._scheduler.seed = loop_ranks.first_of("seed", self._scheduler.seed)
+        if self.run.membership is None and distributed.has_process_group():
+            self.run.membership = membership = Membership(self.home)
+            if membership.size > 1:
+                self.job, self._scheduler.seed = membership, membership.secret
+
+    def _leave_ranks(self) -> None:
+        membership, self.run.membership = self.run.membership, None
+        if membership is not None:
+            reports = membership.leave(lambda: json.dumps(stored.to_dict(self.report())))
+            self.remote |= {rank: stored.from_dict(json.loads(r)) for rank, r in reports.items()}
 
     def _scale_of(self, graph: Graph) -> snapshots.Snapshot | None:
         """The GradScaler's factor, if one of the graph's products put it on."""
@@ -378,7 +398,7 @@ class Monitor:
         run, audits = self.run, self._audits
         judged = self._safely(audits.prepare, call, done, graph)
         backward = functools.partial(self._call_backward, call, done, graph, judged is not None)
-        collectives = loop_ranks.collectives() if run.is_inspecting else 0
+        collectives = distributed.collectives_started() if run.is_inspecting else 0
         if judged is not None:
             result = audits.audit(call, done, judged, backward)
             self._safely(audits.guard_gradients, done.reaches)
@@ -441,7 +461,7 @@ class Monitor:
             for tensor, gradient in zip(call.inputs, result, strict=True):
                 if gradient is not None and (parameter := run.parameters.find(id(tensor))):
                     self._gradients.delivered(parameter, done, gradient)
-        is_reduced = run.is_inspecting and collectives != loop_ranks.collectives()
+        is_reduced = run.is_inspecting and collectives != distributed.collectives_started()
         self._gradients.after_backward(done, is_inspected=run.is_inspecting, is_reduced=is_reduced)
         self._weights.after_backward()
         for optimizer in run.optimizers:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from phantomgrad._frames import is_user_file
-from phantomgrad._torch import loop_ranks
+from phantomgrad._torch import distributed
 from phantomgrad._watch.parameters import Parameters, TrackedParameter
 
 _T = TypeVar("_T")
@@ -44,7 +44,7 @@ def of_module(model: Module) -> dict[str, Tensor]:
 
 def link_shards(parameters: Parameters) -> bool:
     """Tell `parameters` which leaves stand for the shards that FSDP2 trains. True if any do."""
-    pairs = [pair for module in instances(Module) for pair in loop_ranks.gathered(module)]
+    pairs = [pair for module in instances(Module) for pair in distributed.gathered(module)]
     for whole, shard in pairs:
         parameters.alias(whole, shard)
     return bool(pairs)

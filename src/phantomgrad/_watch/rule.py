@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from phantomgrad._frames import Trace
+from phantomgrad._ranks.membership import Membership
 from phantomgrad._report.model import Affected, Finding, Term
 from phantomgrad._watch import names
 from phantomgrad._watch.events import Edit
@@ -64,6 +65,8 @@ class Run:
         """Set by a rule that sees weights move although their optimizer never steps. Each backward
         pass then counts as a step, as it does where there is no optimizer."""
         self.terms: list[Term] = []
+        self.membership: Membership | None = None
+        """This rank's place in a job, from its first backward pass there."""
         self.site_of_node: Callable[[int], Trace] = lambda _: ()
         """The stack that made the node with some number, if this step is being recorded."""
         self.requests = Requests()

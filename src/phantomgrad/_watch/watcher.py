@@ -19,7 +19,7 @@ from phantomgrad._options import Options
 from phantomgrad._report.merge import merge
 from phantomgrad._report.model import Finding, Report
 from phantomgrad._report.terminal import print_finding
-from phantomgrad._torch import loop_patches, loop_ranks
+from phantomgrad._torch import distributed, loop_patches
 from phantomgrad._watch import names
 from phantomgrad._watch.monitor import Monitor
 
@@ -57,7 +57,7 @@ class Watcher:
             tracked.name, tracked.in_module, tracked.is_parameter = name, True, True
         for optimizer in _optimizers(self._named):
             monitor.run.optimizers.of(optimizer)
-        if loop_ranks.has_process_group():
+        if distributed.has_process_group():
             for wrapper in names.instances(DistributedDataParallel):
                 monitor.notify(loop_patches.Replicated(wrapper))
         self._monitor = monitor

@@ -52,7 +52,6 @@ dist.destroy_process_group()
 ```
 """
 
-import itertools
 import json
 import math
 import weakref
@@ -69,7 +68,7 @@ from phantomgrad._frames import Trace, is_user_file, locate
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._rules.loop import uneven_accumulation
 from phantomgrad._rules.loop.uneven_accumulation import Mean
-from phantomgrad._torch import loop_ranks
+from phantomgrad._torch import distributed
 from phantomgrad._torch.loop_nodes import gradient_of
 from phantomgrad._torch.loop_patches import Replicated, SyncSuspended
 from phantomgrad._watch import names, snapshots
@@ -88,7 +87,6 @@ _TOLERANCE = 1e-6
 _MOST_WAITING = 64
 _PATIENCE = 1024
 """The steps after which ranks that never exchange anything are not going to."""
-_watches = itertools.count()
 
 
 Cause = Literal["gradients", "weights"]
@@ -143,7 +141,6 @@ class Unsynced(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._watch = next(_watches)
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         self._shared: weakref.WeakKeyDictionary[TrackedParameter, bool] = (
             weakref.WeakKeyDictionary()
@@ -170,7 +167,7 @@ class Unsynced(LoopRule):
     def note_wrapper(self, event: Replicated) -> None:
         """Note which parameters a wrapper keeps the same, and on which ranks."""
         self._wrappers.add(event.wrapper)
-        for tensor, ranks in loop_ranks.replicas(event.wrapper):
+        for tensor, ranks in distributed.replicas(event.wrapper):
             self._shared[self.run.parameters.of(tensor)] = bool(ranks)
             self._group = self._group or ranks
 
@@ -182,7 +179,7 @@ class Unsynced(LoopRule):
     @handles(BeforeBackward)
     def count_collectives(self, _event: BeforeBackward) -> None:
         if len(self._group) == 1:
-            self._collectives = loop_ranks.collectives()
+            self._collectives = distributed.collectives_started()
 
     @handles(BeforeStep)
     def exchange(self, event: BeforeStep) -> None:
@@ -197,29 +194,29 @@ class Unsynced(LoopRule):
             return
         if len(self._group) == 1 and applied:
             self._check_alone(step, applied[-1])
-        if not loop_ranks.is_distributed() or len(self._group) == 1:
+        if (membership := self.run.membership) is None or 1 in (membership.size, len(self._group)):
             return
         if self._are_weights_combined:
             for key in self._suspicions:
                 self.run.findings.withdraw(key)
             return
-        self._publish(step, applied)
-        store = loop_ranks.store()
+        self._publish(store := membership.store("digests"), step, applied)
         for question in list(self._questions):
             if store.check([question.key]):
                 self._questions.remove(question)
                 self._compare(question, _View.loads(store.get(question.key)))
+                store.delete_key(question.key)
 
     def _check_alone(self, step: OptimizerStep, last: BackwardPass) -> None:
         shared = [w for w in last.reaches if w in step.parameters and self._shared.get(w)]
-        if shared and 0 < self._collectives == loop_ranks.collectives():
+        if shared and 0 < self._collectives == distributed.collectives_started():
             where = locate(self._suspension()) if self._suspension() else self._forward(shared[0])
             finding = _unreduced(where or last.location, self.run.listed(shared))
             self.run.findings.add_once(finding)
 
-    def _publish(self, step: OptimizerStep, applied: Sequence[BackwardPass]) -> None:
+    def _publish(self, store: Any, step: OptimizerStep, applied: Sequence[BackwardPass]) -> None:
         rank, now = dist.get_rank(), self.run.step
-        whole = [(w, t) for w, t in alive(step.parameters) if not loop_ranks.is_sharded(t)]
+        whole = [(w, t) for w, t in alive(step.parameters) if not distributed.is_sharded(t)]
         weights = {self.run.name(w): w for w, _ in whole if self._shared.get(w, True)}
         self.run.prove(Link.RANKS)
         samples = {
@@ -231,13 +228,14 @@ class Unsynced(LoopRule):
         means = uneven_accumulation.means_of(applied)
         view = _View(digests, means, {what: where.line for what, where in self._edited.items()})
         self._published = {now: self._published.get(now, 0) + 1}
-        key = f"{self._watch}/{now}/{self._published[now]}"
-        loop_ranks.store().set(f"{key}/{rank}", view.dumps())
+        key = f"{now}/{self._published[now]}"
         group = self._group or tuple(range(dist.get_world_size()))
         place, backward = group.index(rank), applied[-1].site.trace if applied else step.site.trace
         sites = (dict(self._edited), backward, step.site.trace, self._suspension())
         for peer in {group[place - 1], group[(place + 1) % len(group)]}:
-            self._questions.append(_Question(f"{key}/{peer}", peer, now, view, weights, *sites))
+            store.set(f"{key}/{rank}/{peer}", view.dumps())
+            answer = f"{key}/{peer}/{rank}"
+            self._questions.append(_Question(answer, peer, now, view, weights, *sites))
 
     def _compare(self, question: _Question, theirs: _View) -> None:
         self._has_compared = True
@@ -261,7 +259,7 @@ class Unsynced(LoopRule):
 
     def _should_agree(self, name: str, question: _Question, theirs: _View) -> bool:
         ours, other = question.view.digests[name].gradient, theirs.digests[name].gradient
-        has_shards = any(loop_ranks.is_sharded(t) for _, t in alive(self.run.parameters))
+        has_shards = any(distributed.is_sharded(t) for _, t in alive(self.run.parameters))
         gradients_agree = any(ours) and _agree(ours, other)
         return bool(
             self._group or has_shards or gradients_agree or self._began_alike[question.peer]
