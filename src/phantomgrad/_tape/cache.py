@@ -65,13 +65,19 @@ class Cache:
 
     def _compute(self, wanted: Value) -> Tensor:
         entries = self._missing(wanted)
-        needed = {value: entry.index for entry in entries for value in entry.call.inputs}
+        needed: dict[Value, float] = {
+            value: entry.index for entry in entries for value in entry.call.inputs
+        }
+        last = entries[-1]
+        # What the backward of the wanted value's own operation reads stays too.
+        needed |= dict.fromkeys((*last.results, *replay.read_by_backward(last)), math.inf)
+        leaving = self._resident & self._plan.oversized
         if not self._belongs(wanted):
-            starts = self._plan.starts
+            starts, leaving = self._plan.starts, self._resident
             segment = bisect.bisect_right(starts, wanted.maker)
             self._start = starts[segment - 1]
             self._stop = starts[segment] if segment < len(starts) else math.inf
-            self._evict([value for value in self._resident if value not in needed])
+        self._evict([value for value in leaving if value not in needed])
         for entry in entries:
             self._run(entry)
             touched = (*entry.call.inputs, *entry.results)
@@ -96,8 +102,10 @@ class Cache:
         return value.maker < self._stop and last >= self._start
 
     def _evict(self, values: Sequence[Value]) -> None:
+        plan = self._plan
         for value in values:
-            if value in self._resident and not (self._belongs(value) or value in self._plan.kept):
+            stays = value in plan.kept or (self._belongs(value) and value not in plan.oversized)
+            if value in self._resident and not stays:
                 self._resident.remove(value)
                 value.tensor = None
 

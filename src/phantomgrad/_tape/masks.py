@@ -18,10 +18,12 @@ _OWN_BIT = 0x8040201008040201 - (1 << 64)
 class Mask:
     """Made from, and given back in, the pieces that `numerics.pieces` cuts its tensor into."""
 
-    __slots__ = ("_parts", "count")
+    __slots__ = ("_parts", "_places", "count", "share")
 
-    def __init__(self, parts: Iterable[Tensor], on_host: bool = False) -> None:
+    def __init__(self, parts: Iterable[Tensor]) -> None:
         self._parts: list[Tensor] = []
+        self._places: list[Tensor] = []
+        """If there are any, each part has only the bytes at these places. The others are 0."""
         counts = []
         for part in parts:
             if part.numel() < _WORTH_PACKING:
@@ -33,17 +35,33 @@ class Mask:
                 words = flat.view(torch.int64)
                 counts.append((words * _EVERY_BYTE).bitwise_right_shift_(56).sum())
                 part = (words * _GATHER_BITS).bitwise_right_shift_(56).to(torch.uint8)
-            self._parts.append(part.to(device.HOST) if on_host else part)
-        self.count = sum(counts[1:], counts[0])
+            self._parts.append(part)
+        self.count = counts[0] if len(counts) == 1 else torch.stack(counts).sum()
         """How many elements are true."""
+        self.share = 0.0
+        """The same over all elements, once it has been read."""
+
+    def settle(self, count: int, size: int, room: float) -> int:
+        """Take the least memory, given what `count` read, and say how much. Beyond `room` bytes,
+        that is the host's."""
+        self.share, parts = count / size, self._parts
+        is_sparse = parts[0].dtype is torch.uint8 and 128 * count * len(parts) < size
+        if is_sparse and parts[0].device.type in ("cpu", "cuda"):
+            self._places = [p.nonzero_static(size=count, fill_value=0)[:, 0] for p in parts]
+            self._parts = [part[places] for part, places in zip(parts, self._places, strict=True)]
+        elif size / 8 > room:
+            self._parts = [part.to(device.HOST) for part in parts]
+        return sum(tensor.nbytes for tensor in (*self._parts, *self._places))
 
     def beside(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Each piece of the mask, with the same piece of these tensors of its shape."""
-        for stored, others in zip(self._parts, pieces(*tensors), strict=True):
-            part = stored.to(others[0].device)
+        for number, others in enumerate(pieces(*tensors)):
+            part, size = self._parts[number].to(others[0].device), others[0].numel()
+            if self._places:
+                part = part.new_zeros(-(-size // 8)).index_put_((self._places[number],), part)
             if part.dtype is torch.uint8:
                 spread = part.long().mul_(_EVERY_BYTE).bitwise_and_(_OWN_BIT).view(torch.uint8)
-                part = spread[: others[0].numel()].bool().view(others[0].shape)
+                part = spread[:size].bool().view(others[0].shape)
             yield part, *others
 
     def whole(self, like: Tensor) -> Tensor:

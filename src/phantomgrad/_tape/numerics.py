@@ -109,7 +109,9 @@ def magnitude(tensor: Tensor, order: float = 2) -> Tensor:
 
 def joint_magnitude(parts: Iterable[Tensor], order: float = 2) -> Tensor:
     sizes = [magnitude(part, order) for part in parts]
-    return sizes[0] if len(sizes) == 1 else magnitude(torch.stack(sizes), order)
+    if len(sizes) == 1:
+        return sizes[0]
+    return magnitude(torch.stack(sizes) if sizes else torch.empty(0), order)
 
 
 def weighted_magnitude(weights: Tensor, tensor: Tensor) -> Tensor:

@@ -27,6 +27,9 @@ SIDE_EFFECTS: dict[str, tuple[str, ...]] = {
 }
 """The arguments that they update while training, whether or not their schema says so."""
 
+BACKWARD_FROM_RESULT = _names("_softmax _log_softmax")
+"""Their backward does not read their operand, which is often the largest tensor of a step."""
+
 WITH_WORKSPACE = _names("_cudnn_rnn miopen_rnn mkldnn_rnn_layer")
 """They return memory for their backward, which that uses up."""
 

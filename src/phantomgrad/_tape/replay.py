@@ -120,6 +120,11 @@ def backward(entry: Entry, adjoints: Sequence[Tensor | None]) -> list[Tensor | N
     if call.name in operators.DETACHING:
         return list(adjoints)
     evaluate = _reusing_results(entry) if _can_reuse_results(entry) else run
+    if evaluate is not run and not read_by_backward(entry):
+        blanks = [
+            torch.empty((), dtype=v.dtype, device=v.device).expand(v.shape) for v in call.inputs
+        ]
+        return differentiate(call, blanks, adjoints, evaluate)
     try:
         return differentiate(call, recorded_inputs(call), adjoints, evaluate)
     except RuntimeError as error:
@@ -129,6 +134,11 @@ def backward(entry: Entry, adjoints: Sequence[Tensor | None]) -> list[Tensor | N
         if parts is None or all(value.tracked for value in call.inputs if value.live):
             raise
         return differentiate(dataclasses.replace(call, op=parts), recorded_inputs(call), adjoints)
+
+
+def read_by_backward(entry: Entry) -> Sequence[Value]:
+    """The inputs whose numbers an entry's backward may need."""
+    return () if entry.call.name in operators.BACKWARD_FROM_RESULT else entry.call.inputs
 
 
 def _can_reuse_results(entry: Entry) -> bool:
@@ -167,13 +177,14 @@ def replay(
                 current[value] = source(value)
             inputs.append(value.data if (moved := current.get(value)) is None else moved)
         results = _results(entry, inputs, wide)
-        yield entry, inputs, results
-        for place, value in enumerate(entry.results):
-            if value in last_use and (value.live or not any(r.live for r in entry.results)):
-                current[value] = results[place]
         for value in entry.call.inputs:
             if last_use[value] == entry.index:
                 current.pop(value, None)
+        for place, value in enumerate(entry.results):
+            if value in last_use and (value.live or not any(r.live for r in entry.results)):
+                current[value] = results[place]
+        moved = None
+        yield entry, inputs, results
         inputs.clear()
         results.clear()
 

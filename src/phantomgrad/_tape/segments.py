@@ -23,6 +23,8 @@ class Plan:
     last_use: Mapping[Value, int]
     """The index of the last entry that reads each value."""
     kept: frozenset[Value]
+    oversized: frozenset[Value]
+    """Those that fill much of a segment alone, as a language model's logits do, and their views."""
 
 
 def made_by(entry: Entry) -> int:
@@ -73,7 +75,13 @@ def plan(entries: Sequence[Entry], segment_bytes: float, kept_bytes: float) -> P
         chosen = chosen[1::2]
     marks = [entries[cut].index for cut in chosen]
     kept = frozenset(v for v, use in last_use.items() if any(v.maker < m <= use for m in marks))
-    return Plan([0, *(entries[cut].index for cut in cuts)], last_use, kept)
+    oversized: set[Value] = set()
+    for entry in entries:
+        if made_by(entry) > segment_bytes / 3 or (
+            _is_alias(entry) and not oversized.isdisjoint(entry.call.inputs)
+        ):
+            oversized.update(value for value in entry.results if value not in kept)
+    return Plan([0, *(entries[cut].index for cut in cuts)], last_use, kept, frozenset(oversized))
 
 
 def _alive_before(entries: Sequence[Entry], last_use: Mapping[Value, int]) -> list[int]:

@@ -13,6 +13,8 @@ from phantomgrad._tape.nudge import Nudge
 from phantomgrad._tape.numerics import differs, pieces
 from phantomgrad._torch import device
 
+_READS = 12
+
 
 def nudged(
     tape: Tape,
@@ -33,26 +35,41 @@ class Stillness:
 
     def __init__(self, tape: Tape, nudge: Nudge, moving: Mapping[int, int], room: float) -> None:
         """Masks beyond `room` bytes wait in the host's memory."""
-        masks: dict[Value, Mask] = {}
-        changes: dict[Value, Tensor] = {}
-        for entry, inputs, results in nudged(tape, [v for v, _ in tape.roots], nudge, moving):
+        self.still: dict[Value, Mask] = {}
+        """For each result with elements that kept their value, which those are."""
+        self.unmoved: set[Value] = set()
+        """The scalars that stayed as they were."""
+        self._masks: dict[Value, Mask] = {}
+        self._changes: dict[Value, Tensor] = {}
+        entries = tape.upstream(value for value, _ in tape.roots)
+        # Most masks turn out to be nearly empty. Reading a few times on the way frees them early.
+        batch = max(sum(entry.results[0].numel for entry in entries) // _READS, 1 << 20)
+        unread = 0
+        for entry, inputs, results in replay.replay(entries, lambda v: nudge.apply(v, moving)):
             rounds = can_round(entry)
+            if not entry.call.info.is_pointwise:
+                inputs.clear()
             for slot, value in enumerate(entry.results):
                 if value.numel == 1:
-                    changes[value] = differs(results[slot], value.data)
+                    self._changes[value] = differs(results[slot], value.data)
                 if rounds and value.live and value.layout is torch.strided:
-                    masks[value] = Mask(_still(entry, inputs, results[slot], value), room < 0)
-                    room -= value.numel / 8
+                    self._masks[value] = Mask(_still(entry, inputs, results[slot], value))
+                    unread += value.numel
+            if unread > batch:
+                room, unread = self._read(room), 0
+        self._read(room)
+
+    def _read(self, room: float) -> float:
+        """Keep the masks that are not empty, and give the room that is then left."""
+        masks, changes, self._masks, self._changes = self._masks, self._changes, {}, {}
         numbers = device.read([*(mask.count for mask in masks.values()), *changes.values()])
-        self.still = {
-            value: (mask, count / value.numel)
-            for (value, mask), count in zip(masks.items(), numbers, strict=False)
-            if count
-        }
-        """For each result with elements that kept their value: which, and what share of all."""
+        for (value, mask), count in zip(masks.items(), numbers, strict=False):
+            if count:
+                room -= mask.settle(int(count), value.numel, room)
+                self.still[value] = mask
         pairs = zip(changes, numbers[len(masks) :], strict=True)
-        self.unmoved = {value for value, changed in pairs if not changed}
-        """The scalars that stayed as they were."""
+        self.unmoved.update(value for value, changed in pairs if not changed)
+        return room
 
 
 def can_round(entry: Entry) -> bool:

@@ -29,9 +29,12 @@ class Suspect:
     def result(self) -> Value:
         return self.entry.results[self.slot]
 
+    def alone(self, adjoint: Tensor) -> list[Tensor | None]:
+        """Adjoints for the entry's results, with none for the others."""
+        return [adjoint if result is self.result else None for result in self.entry.results]
+
     def grads(self, adjoint: Tensor) -> list[Tensor | None]:
-        adjoints = [adjoint if result is self.result else None for result in self.entry.results]
-        grads = enumerate(replay.backward(self.entry, adjoints))
+        grads = enumerate(replay.backward(self.entry, self.alone(adjoint)))
         return [None if g is None or place == self.against else finite(g) for place, g in grads]
 
     def observe(self, inputs: list[Tensor], result: Tensor) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from phantomgrad._rules.step._audit import Audit, line_of
 from phantomgrad._tape.model import Entry, Hazard, Value
 
+_CERTAINTY = {"repeated": 0, "upstream": 1, "recomputed": 2, "overwritten": 2}
 _JUMP = 4
 """The difference must grow this many times, and reach this share of the tolerance. Each is measured
 by one random projection, which reads low now and then."""
@@ -71,7 +72,7 @@ def _starts_in(
     return leaving > max(1 / _JUMP, _JUMP * entering)
 
 
-def _fit(hazard: Hazard, names: Set[str], wrong: Set[str]) -> tuple[bool, float, bool]:
+def _fit(hazard: Hazard, names: Set[str], wrong: Set[str]) -> tuple[int, float, bool]:
     """Best is to account for most of what is wrong, and for least of what is right."""
     overlap = len(names & wrong) / len(names | wrong)
-    return hazard.kind != "upstream", overlap, hazard.kind == "overwritten"
+    return _CERTAINTY[hazard.kind], overlap, hazard.kind == "overwritten"

@@ -36,7 +36,6 @@ def loss_fn():
 import math
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
@@ -45,8 +44,7 @@ from phantomgrad._report.wording import number
 from phantomgrad._rules.step import silent_term
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, negated
 from phantomgrad._rules.step._compiled import not_cancelled
-from phantomgrad._tape import errors, nudge, reverse, stillness, tolerances
-from phantomgrad._tape.masks import Mask
+from phantomgrad._tape import errors, nudge, replay, reverse, stillness, tolerances
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import (
     dense,
@@ -54,6 +52,7 @@ from phantomgrad._tape.numerics import (
     epsilon,
     finite,
     is_continuous,
+    joint_magnitude,
     magnitude,
     norm,
     scramble,
@@ -66,7 +65,7 @@ from phantomgrad._tape.screen import Screen
 from phantomgrad._tape.suspect import Suspect
 
 _SUSPECTED = tolerances.MOSTLY_LOST / 2
-"""The share of a gradient's norm that must fall on still elements, to look into them."""
+"""The share of a gradient that must fall on still elements, to look into them."""
 
 
 class Rounding:
@@ -83,44 +82,36 @@ class Rounding:
 
     def screen(self, visit: Visit) -> Sequence[Screen]:
         entry, screens = visit.entry, []
-        for slot, adjoint in enumerate(visit.adjoints):
-            value = entry.results[slot]
-            if adjoint is not None and value in self._still:
-                screens.append(self._screen_still(entry, slot, dense(adjoint)))
-            if adjoint is not None and stillness.swallowers(entry):
-                size = weighted_magnitude(adjoint, value.data)
-                screens.append(Screen([size], lambda size: size > self._large))
+        for slot, value in enumerate(entry.results):
+            if value in self._still and (adjoint := visit.adjoints[slot]) is not None:
+                screens.append(self._screen_still(visit, slot, dense(adjoint)))
+        if stillness.swallowers(entry) and (adjoint := visit.adjoints[0]) is not None:
+            size = weighted_magnitude(adjoint, entry.results[0].data)
+            screens.append(Screen([size], self._large.__lt__))
         return screens
 
-    def _screen_still(self, entry: Entry, slot: int, adjoint: Tensor) -> Screen:
-        """`_consider`'s tests, without a tensor of the result's size where that can be had."""
-        mask, share = self._still[entry.results[slot]]
-        peak = magnitude(adjoint, math.inf)  # dividing by it keeps the squares from underflowing
-        rows = []
-        for still, grad, data in mask.beside(adjoint, entry.results[slot].data):
-            part = single(grad) / peak
-            whole, lost = magnitude(part), magnitude(part.mul_(still))
-            rows.append(
-                torch.stack([whole, lost, magnitude(part.mul_(single(data)).nan_to_num_())])
-            )
-        numbers = [peak, *torch.linalg.vector_norm(torch.stack(rows), dim=0)]
-        # So many stand still by design, as under a causal mask, and then they pass no gradient on.
-        if share > _SUSPECTED**2 * 0.8 and (passed := self._passes(entry, slot, adjoint, mask)):
-            numbers.append(torch.stack(passed).any())
+    def _screen_still(self, visit: Visit, slot: int, adjoint: Tensor) -> Screen:
+        """Whether much of the gradient falls on still elements, or some on very large ones."""
+        result = visit.entry.results[slot]
+        mask, shares, sizes = self._still[result], [], []
+        for still, grad, data in mask.beside(adjoint, result.data):
+            part = single(grad) * still
+            shares.append(magnitude(part, 1))
+            sizes.append(magnitude(part.mul_(single(data)).nan_to_num_(0.0)))
+        lost, whole = joint_magnitude(shares, 1), magnitude(adjoint, 1)
+        # Elements that stand still by design, as under a causal mask, pass no gradient on.
+        if mask.share > _SUSPECTED / 2:
+            suspect = Suspect(visit.entry, slot, adjoint, mask.whole(adjoint))
+            with errors.tolerated():  # the reverse pass reports what has no derivative
+                passed = replay.backward(visit.entry, suspect.alone(suspect.through(suspect.still)))
+                lost = joint_magnitude((g.to(adjoint.device) for g in passed if g is not None), 1)
+                sent = (grad.to(adjoint.device) for _, grad in (*visit.grads, *visit.breaks))
+                whole = joint_magnitude(sent, 1)
 
-        def fails(peak: float, whole: float, lost: float, size: float, passes: bool = True) -> bool:
-            is_little = lost < _SUSPECTED * whole and peak * size <= self._large
-            return peak != 0 and passes and not is_little
+        def fails(lost: float, whole: float, size: float) -> bool:
+            return lost != 0 and not (lost < _SUSPECTED * whole and size <= self._large)
 
-        return Screen(numbers, fails)
-
-    @staticmethod
-    def _passes(entry: Entry, slot: int, adjoint: Tensor, mask: Mask) -> list[Tensor]:
-        suspect = Suspect(entry, slot, adjoint, mask.whole(adjoint))
-        with errors.tolerated():  # the reverse pass reports what has no derivative
-            grads = suspect.grads(suspect.through(suspect.still))
-            return [grad.any().to(adjoint.device) for grad in grads if grad is not None]
-        return []
+        return Screen([lost, whole, joint_magnitude(sizes)], fails)
 
     def examine(self, visit: Visit) -> None:
         entry = visit.entry
@@ -129,22 +120,17 @@ class Rounding:
                 continue
             adjoint = single(found) if found.itemsize == 1 else dense(found)
             if value in self._still:
-                self._consider(Suspect(entry, slot, adjoint, self._still[value][0].whole(adjoint)))
+                self._consider(Suspect(entry, slot, adjoint, self._still[value].whole(adjoint)))
             for against in stillness.swallowers(entry):
                 swallowed = stillness.swallowed(entry, against)
                 if self._is_amplified(adjoint * swallowed, value.data):
                     self._consider(Suspect(entry, slot, adjoint, swallowed, against))
 
     def _consider(self, suspect: Suspect) -> None:
-        lost = suspect.adjoint * suspect.still
-        size = norm(lost)
-        if size and (
-            size >= _SUSPECTED * norm(suspect.adjoint)
-            or self._is_amplified(lost, suspect.result.data)
-        ):
-            with errors.tolerated():  # the reverse pass reports what has no derivative
-                if any(grad is not None and grad.any() for grad in suspect.grads(lost)):
-                    self._suspects.append(suspect)
+        with errors.tolerated():  # the reverse pass reports what has no derivative
+            grads = suspect.grads(suspect.through(suspect.still))
+            if any(grad is not None and grad.any() for grad in grads):
+                self._suspects.append(suspect)
 
     def _is_amplified(self, grad: Tensor, data: Tensor) -> bool:
         size = norm(grad * (single(data) if data.itemsize == 1 else data))
