@@ -85,6 +85,62 @@ def fused_head_with_token_weights():
     fused_head(lambda losses: (torch.rand(ROWS) * losses).mean(), reduction="none")
 
 
+@program(gap="wrong-backward")
+def fused_head_on_frozen_features():
+    head, criterion = nn.Linear(WIDTH, WORDS), liger.LigerFusedLinearCrossEntropyLoss()
+    train(head, lambda: criterion(head.weight, torch.randn(ROWS, WIDTH), labels(), head.bias))
+
+
+@program(gap="recompute")
+def poly_norm_beside_a_residual():
+    first, norm = nn.Linear(WIDTH, WIDTH), liger.LigerPolyNorm()
+
+    def loss():
+        hidden = first(torch.randn(ROWS, WIDTH))
+        return F.mse_loss(hidden + norm(hidden), torch.randn(ROWS, WIDTH))
+
+    train([first, norm], loss)
+
+
+@program(gap="recompute")
+def cross_entropy_beside_another_term():
+    model = mlp(WIDTH, WORDS)
+
+    def loss():
+        logits = model(torch.randn(ROWS, WIDTH))
+        return liger.LigerCrossEntropyLoss()(logits, labels()) + logits.square().mean()
+
+    train(model, loss)
+
+
+@program(gap="wrong-backward")
+def mutual_learning():
+    pair, criterion = [mlp(WIDTH, WORDS) for _ in range(2)], liger.LigerKLDIVLoss(reduction="sum")
+
+    def loss():
+        first, second = (model(torch.randn(ROWS, WIDTH)).log_softmax(1) for model in pair)
+        return criterion(first, second.exp()) + F.nll_loss(second, labels())
+
+    train(pair, loss)
+
+
+@program(gap="wrong-backward")
+def distillation_reweighted():
+    body, head, teacher = (
+        mlp(WIDTH, WIDTH),
+        nn.Linear(WIDTH, WORDS, bias=False),
+        torch.randn(WORDS, WIDTH),
+    )
+    criterion = chunked_loss.LigerFusedLinearJSDLoss(compiled=False, return_soft_hard_loss=True)
+
+    def loss():
+        x = torch.randn(ROWS, WIDTH)
+        total, soft, _ = criterion(body(x), head.weight, x, teacher, labels())
+        return total + soft
+
+    train([body, head], loss)
+
+
 @program(
     each={
         "jsd": lambda p, q: liger.LigerJSD(0.3)(p, q),

@@ -87,4 +87,5 @@ def spiking(slope):
 
 @program(gap="wrong-backward")
 def spiking_triangular():
+    """As documented, its slope is negative above the threshold, which that of a step never is."""
     spike(lambda: snntorch.Leaky(0.9, spike_grad=surrogate.triangular()))
