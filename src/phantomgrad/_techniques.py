@@ -7,6 +7,7 @@ text. Nothing here imports torch.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 
 class Technique(StrEnum):
@@ -88,6 +89,15 @@ DESCRIPTIONS: Mapping[str, Description] = {
         "keep it: a privacy guarantee rests on both the clipping and the noise",
     ),
 }
+
+
+def fields(technique: Technique | None, remedy: str, hint: str | None = None) -> dict[str, Any]:
+    """A finding's `technique`, `looks_like` and `help`. A rule's remedy would undo a technique."""
+    if technique is None:
+        return {"help": remedy, "looks_like": hint}
+    known = DESCRIPTIONS[technique]
+    return {"technique": str(technique), "looks_like": known.title, "help": known.advice}
+
 
 NEVER_ALLOWED = frozenset({"rounding"})
 """Rules that no technique excuses, whatever a finding claims."""

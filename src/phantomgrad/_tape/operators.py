@@ -126,3 +126,30 @@ OVERWRITING = {
     "index_copy": "source",
 }
 """Indexed writes, in which one of several writes to a place wins, and the argument written."""
+
+FAKE_QUANTISING = _names("""
+    fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
+    _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
+""")
+"""They round, and their backward is documented to pass the gradient straight through."""
+
+ROUNDING = FAKE_QUANTISING | _names("round floor ceil trunc sign sgn bernoulli")
+
+LOOKUPS = _names("embedding index index_select gather")
+
+REDUCING = _names("""
+    sum mean var std var_mean std_mean linalg_vector_norm max min amax amin aminmax median
+    logsumexp dot nll_loss_forward mse_loss smooth_l1_loss huber_loss
+    binary_cross_entropy binary_cross_entropy_with_logits
+""")
+
+COMPARING_LOSSES = _names("""
+    mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+""")
+"""They take a prediction and a target."""
+
+LOG_PROBABILITIES = _names("""
+    _log_softmax logsumexp log log1p log_sigmoid_forward binary_cross_entropy_with_logits
+""")
+"""One of these is among the last steps of nearly every log-probability."""

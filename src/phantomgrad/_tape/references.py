@@ -14,7 +14,7 @@ from torch import Tensor
 from phantomgrad._report.model import Severity
 from phantomgrad._tape import operators, replay
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import finite, single
+from phantomgrad._tape.numerics import differs, finite, single
 from phantomgrad._torch import graph
 
 _LARGEST_SOUND_LOGSUMEXP = 2.0**12
@@ -110,6 +110,14 @@ def _attention(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
     return [(v, grad) for v, grad in zip(values, grads, strict=True) if v.live and grad is not None]
 
 
+def _quantises(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Tensor | bool:
+    return differs(entry.results[0].data, named["self"].data)
+
+
+def _flat(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
+    return [(named["self"], torch.zeros_like(adjoint))]
+
+
 def pathwise(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
     """A normal draw is `mean + std * noise`, though autograd gives it no gradient."""
     mean, std = named["mean"], named["std"]
@@ -123,6 +131,15 @@ def pathwise(entry: Entry, named: dict[str, Any], adjoint: Tensor) -> Seeds:
 
 
 REFERENCES = {
+    **dict.fromkeys(
+        operators.FAKE_QUANTISING,
+        Reference(
+            _quantises,
+            _flat,
+            why="forward rounds, so its slope is 0, and backward passes the gradient on",
+            help="keep it if you train for quantisation",
+        ),
+    ),
     "normal": Reference(
         lambda *_: True,
         pathwise,

@@ -116,6 +116,15 @@ def tracked_back(tape: Tape) -> Callable[[Entry, Adjoints], Seeds]:
     return back
 
 
+def delivering_back(entry: Entry, adjoints: Adjoints) -> Seeds:
+    """A `back` for `pull_back` that stops at breaks, and also runs custom backwards."""
+    if entry.call.op is synthetic.bypass:
+        return paired(entry.call.inputs[1:], adjoints)
+    if entry.custom is not None and entry.custom.again is not None:
+        entry = Entry(entry.index, entry.custom.again, (), entry.trace)
+    return [pair for pair in try_step_back(entry, adjoints) if pair[0].tracked]
+
+
 @dataclass(eq=False, slots=True)
 class Visit:
     """One entry of the reverse pass, with the gradients that enter and leave it."""

@@ -85,3 +85,15 @@ whose elements are this share of the model's typical ones."""
 FITTED_LOSS = 1e-3
 """A loss below this has been fitted, and is no measure of what is large: a cross entropy then
 gives its labels a probability that bfloat16 and float16 round to 1."""
+
+FLAT = 0.25
+"""A quantiser's true slope is below this share of the one that backward claims. It is not 0 where
+the scale comes from the data: a mean over n elements adds 1/sqrt(n), which is this for 16."""
+
+NO_EFFECT = 1e-3
+"""A gap that changes no element of a gradient by more than this share of it is as harmless as
+`gradient` of float32, under any optimizer: Adam, too, goes by each element's own size."""
+
+NEARLY_CANCELLED = 0.1
+"""What is left of parts that cancel up to a method's own error, such as a solver's tolerance.
+Parts that do not cancel leave about 1, and a sum of random signs under 0.1 once in 12 times."""

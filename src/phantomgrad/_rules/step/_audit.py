@@ -133,19 +133,31 @@ class Audit:
 
     def effect(self, seeds: Seeds) -> Effect:
         """The part of each parameter's true gradient that comes through these seeds."""
-        reached = self.by_name(reverse.pull_back(self.tape, seeds))
+        return self._reached(reverse.pull_back(self.tape, seeds))
+
+    def delivered(self, seeds: Seeds) -> Effect:
+        """What autograd makes of these seeds.
+
+        Behind a straight-through estimator the true gradient is 0, so a fault after one has no
+        `effect`. It still changes what is trained.
+        """
+        return self._reached(reverse.pull_back(self.tape, seeds, back=reverse.delivering_back))
+
+    def _reached(self, gradients: Mapping[Value, Tensor]) -> Effect:
+        reached = self.by_name(gradients)
         for name, grad in reached.items():
             reached[name] = finite(grad)
         touched = device.read([part.any() for part in reached.values()])
         return dict(itertools.compress(reached.items(), touched))
 
-    def net_effect(self, net: Seeds, gross: Seeds) -> Effect:
+    def net_effect(self, net: Seeds, gross: Seeds, *, delivered: bool = False) -> Effect:
         """`effect(net)` without what is only the rounding error of parts that cancel.
 
         `gross` is the same gradient with its parts given random signs, so that they do not.
         """
-        effect = self.effect(net)
-        uncancelled = self.effect(gross) if effect else {}
+        measure = self.delivered if delivered else self.effect
+        effect = measure(net)
+        uncancelled = measure(gross) if effect else {}
         floor = cancellation(tensor for value, grad in net for tensor in (value, grad))
         return {
             name: part

@@ -2,6 +2,8 @@
 
 import ast
 import dataclasses
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from phantomgrad import _syntax
@@ -24,12 +26,32 @@ class BreakSites:
     """Names the line to change, for an entry that takes tracked values out of the graph."""
 
     def __init__(self, tape: Tape) -> None:
+        self._tape = tape
+        self._blocks: dict[Entry, Location] = {}
         self._functions = {
             index: entry
             for entry in tape.entries
             if (custom := entry.custom) and custom.start is not None and not custom.is_checkpoint
             for index in range(custom.start, entry.index)
         }
+
+    def group(self, exits: Iterable[Entry]) -> None:
+        """Make one site of the exits in each stretch that ran with autograd off.
+
+        The switch may not be in sight, as in `with context:`. The site is then the line at which
+        their call stacks part, and not each layer that ran.
+        """
+        stretches: list[list[Entry]] = []
+        for entry in sorted(filter(_is_switched_off, exits), key=lambda entry: entry.index):
+            between = self._tape.entries[stretches[-1][-1].index : entry.index] if stretches else ()
+            if not between or any(result.tracked for e in between for result in e.results):
+                stretches.append([])
+            stretches[-1].append(entry)
+        for stretch in stretches:
+            stacks = [user_sites(entry.trace)[::-1] for entry in stretch]
+            levels = zip(*stacks, strict=False)
+            depth = len(list(itertools.takewhile(lambda sites: len(set(sites)) == 1, levels)))
+            self._blocks.update(dict.fromkeys(stretch, locate(stacks[0][: depth + 1][::-1])))
 
     def of(self, entry: Entry) -> BreakSite:
         call, here = entry.call, locate(entry.checkpoint or entry.trace)
@@ -60,10 +82,14 @@ class BreakSites:
             why = "a gradient taken without create_graph=True has no history"
             return BreakSite(here, why, "pass create_graph=True")
         return BreakSite(
-            _switch_around(entry) or here,
+            _switch_around(entry) or self._blocks.get(entry, here),
             "this ran with autograd off, so its result has no history",
             "compute it with autograd on (for a sample, use rsample), or freeze what it reads",
         )
+
+
+def _is_switched_off(entry: Entry) -> bool:
+    return entry.call.name not in operators.DETACHING and entry.call.op not in synthetic.LOSSLESS
 
 
 def is_power_iteration(entry: Entry) -> bool:

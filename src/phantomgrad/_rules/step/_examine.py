@@ -70,12 +70,16 @@ def _one_for_each_cause(findings: list[Finding]) -> tuple[Finding, ...]:
     for new in sorted(
         findings, key=lambda f: (SEVERITIES.index(f.severity), f.rule == "silent-term")
     ):
-        if not any(
-            (old.file, old.line) == (new.file, new.line) and set(new.params) <= set(old.params)
-            for old in kept
-        ):
+        if not any(_explains(old, new) for old in kept):
             kept.append(new)
     return tuple(kept)
+
+
+def _explains(old: Finding, new: Finding) -> bool:
+    """A technique may be allowed, and an operation accepted. Neither may hide its neighbour."""
+    if (old.file, old.line) != (new.file, new.line) or not set(new.params) <= set(old.params):
+        return False
+    return new.rule == "silent-term" or (old.technique is None and old.rule != new.rule)
 
 
 def _blind_spots(audit: Audit, done: ReversePass) -> Iterator[Unchecked]:

@@ -8,8 +8,8 @@ was given, or edits it in place. Hooks that only look are no finding.
 ## Why it matters
 
 Everything upstream of the hook is trained on something other than the loss, and nothing in the
-loss's own code says so. Gradient reversal and masking do this on purpose: accept those with a
-reason.
+loss's own code says so. Gradient reversal does this on purpose, and is named as a technique that
+you can allow. Accept masking or clipping with a reason.
 
 ## Example
 
@@ -33,10 +33,11 @@ def loss_fn():
 from collections import defaultdict
 from collections.abc import Iterator
 
+from phantomgrad import _techniques
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
-from phantomgrad._rules.step import _likeness
+from phantomgrad._rules.step import _edited
 from phantomgrad._rules.step._audit import Audit, line_of
 from phantomgrad._tape.model import HookEdit
 from phantomgrad._tape.numerics import finite, norm
@@ -50,11 +51,13 @@ def check(audit: Audit) -> Iterator[Finding]:
         gaps = [
             (t.value, (finite(t.before) - finite(t.after)).to(t.before.dtype)) for t in hook_edits
         ]
-        if not (effect := audit.effect(gaps)):
+        if not (effect := audit.effect(gaps) or audit.delivered(gaps)):
             continue
         first = hook_edits[0]
         proof, evidence = audit.proof(effect)
-        likeness = _likeness.of_edit(first.before, first.after)
+        names = {_edited.of_hook(edit.before, edit.after) for edit in hook_edits}
+        remedy = "put the change into the loss, or have the hook return None and edit nothing"
+        hint = _edited.hint(first.before, first.after)
         yield Finding(
             rule="gradient-hook",
             severity="warning",
@@ -63,8 +66,7 @@ def check(audit: Audit) -> Iterator[Finding]:
             label=f"norm {number(norm(first.before))} goes in, {number(norm(first.after))} goes on",
             why="backward goes on with the changed gradient, and the loss knows nothing of it",
             proof=proof,
-            help="put the change into the loss, or have the hook return None and edit nothing",
-            looks_like="gradient masking" if likeness == _likeness.STRAIGHT_THROUGH else likeness,
             affected=audit.affected(effect),
             evidence=evidence,
+            **_techniques.fields(names.pop() if len(names) == 1 else None, remedy, hint),
         )

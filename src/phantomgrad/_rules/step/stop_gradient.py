@@ -5,13 +5,15 @@
 A value that was computed from the weights leaves the graph and still reaches the loss: through
 `detach`, `.data`, `no_grad`, `.item()`, `.tolist()`, NumPy or `torch.tensor`, or because a tensor
 was changed behind autograd's back. A break whose effect cancels, such as the detached maximum in
-log-sum-exp, is no finding.
+log-sum-exp, is no finding. One that nearly cancels and changes no element of any gradient by 0.1%,
+such as a solver's choice of step size, is a note.
 
 ## Why it matters
 
 The logged loss moves with that path and the gradient does not. A penalty may be reported and
 never trained, and `u - u.detach()` is a term of value 0 with any gradient at all. Straight-through
-estimators, policy ratios and detached targets do this on purpose: accept those with a reason.
+estimators, policy ratios, baselines, and detached targets and normalisers do this on purpose. They
+are named as techniques that you can allow.
 
 ## Example
 
@@ -34,26 +36,32 @@ def loss_fn():
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from phantomgrad import _techniques
+from phantomgrad._frames import Trace
 from phantomgrad._report.model import Affected, Finding
-from phantomgrad._rules.step import _likeness, recompute
+from phantomgrad._rules.step import _detached, recompute
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, cancellation, negated, totals
-from phantomgrad._rules.step._break_site import BreakSite, BreakSites, is_power_iteration
-from phantomgrad._tape import reverse, synthetic
+from phantomgrad._rules.step._break_site import BreakSites, is_power_iteration
+from phantomgrad._rules.step._detached import Join
+from phantomgrad._rules.step._surroundings import Surroundings
+from phantomgrad._tape import errors, reverse, synthetic, tolerances
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import finite, joint_norm, norm, scramble, widen
+from phantomgrad._tape.numerics import finite, joint_norm, norm, rms, same, scramble, widen
 from phantomgrad._tape.reverse import Visit
 
+_USES = 4  # a loop repeats one use, and a few of its turns show what that is
 _NEGLIGIBLE = 1e-13  # of the loss: below what double precision can tell from rounding
 
 
 @dataclass(kw_only=True)
 class _Break(Cause):
-    site: BreakSite
     entries: dict[Entry, None] = dataclasses.field(default_factory=dict)
     """The entries at which tracked values leave the graph."""
     measured: bool = True
@@ -65,8 +73,9 @@ class StopGradient:
         # The loss itself may be past a break, and have a graph only from some new leaf.
         self._net = [(v, seed) for v, seed in audit.tape.roots if v.live and not v.tracked]
         self._gross = [(value, scramble(seed, 0)) for value, seed in self._net]
-        self._joins: list[tuple[Entry, Value]] = []
+        self._joins: list[Join] = []
         """Where each detached value meets tracked ones again."""
+        self._around = Surroundings(audit)
         self._breaks: dict[object, _Break] = {}
 
     def screen(self, visit: Visit) -> bool:
@@ -78,7 +87,7 @@ class StopGradient:
             self._bypass(entry, visit)
         elif visit.breaks:
             self._net += visit.breaks
-            self._joins += [(entry, value) for value, _ in visit.breaks]
+            self._joins += [Join(entry, value) for value, _ in visit.breaks]
             if entry.custom is not None or visit.inner:
                 self._gross += [
                     (value, scramble(grad, entry.index)) for value, grad in visit.breaks
@@ -95,15 +104,16 @@ class StopGradient:
         cause.gross += [(value, scramble(part, seed)) for seed, (value, part) in enumerate(gap)]
 
     def conclude(self) -> Iterator[Finding]:
-        audit = self._audit
-        for entry, seeds, guessed in self._exits(self._net):
+        exits = list(self._exits(self._net))
+        self._sites.group(entry for entry, _, _ in exits)
+        for entry, seeds, guessed in exits:
             cause = self._cause(entry)
             cause.net += seeds
             cause.measured &= not guessed
         for entry, seeds, _ in self._exits(self._gross):
             self._cause(entry).gross += seeds
         self._drop_cancelled_values()
-        effects = [(c, audit.net_effect(c.net, c.gross)) for c in self._breaks.values() if c.net]
+        effects = [(c, self._effect(c)) for c in self._breaks.values() if c.net]
         effects = [(cause, effect) for cause, effect in effects if effect]
         effects = [(cause, effect) for cause, effect in effects if self._is_real(cause)]
         if len(effects) > 1 and self._cancel_together(effects):
@@ -111,10 +121,60 @@ class StopGradient:
         for cause, effect in effects:
             yield self._finding(cause, effect)
 
+    def _effect(self, cause: _Break) -> Effect:
+        effect = self._audit.net_effect(cause.net, cause.gross)
+        if not effect and any(join.vanishes for join in self._uses(cause)):
+            return self._audit.net_effect(cause.net, cause.gross, delivered=True)
+        return effect
+
+    def _uses(self, cause: _Break) -> list[Join]:
+        """The joins that a cause's values reach: the first few of each call stack."""
+        seen: Counter[Trace] = Counter()
+        uses = []
+        for join in self._joins:
+            if (
+                seen[join.entry.trace] < _USES
+                and self._exits_of(join.detached) & cause.entries.keys()
+            ):
+                seen[join.entry.trace] += 1
+                uses.append(join)
+        return uses
+
+    @functools.cached_property
+    def _exits_of(self) -> Callable[[Value], set[Entry]]:
+        return functools.cache(self._around.exits)
+
+    def _technique(self, cause: _Break, entries: list[Entry]) -> _techniques.Technique | None:
+        overwrites = [entry for entry in entries if entry.call.op is synthetic.bypass]
+        with errors.tolerated():  # a name is never worth the finding
+            if not overwrites:
+                return _detached.technique(self._around, self._uses(cause))
+            names = {_detached.of_overwrite(self._around, entry) for entry in overwrites[:_USES]}
+            return names.pop() if len(names) == 1 else None
+        return None
+
+    def _is_harmless(self, cause: _Break, effect: Effect) -> bool:
+        """Whether a gap is what little is left of parts that cancel, and moves no weight.
+
+        A faint phantom is small too, but it has no parts that cancel.
+        """
+        audit = self._audit
+        if not (cause.measured and effect.keys() <= audit.gradient.keys()):
+            return False
+        for name, gap in effect.items():
+            size = finite(audit.gradient[name]).abs()
+            # An element that chance has brought near 0 is judged by the others. One at 0 is not.
+            least = tolerances.NEGLIGIBLE_GRADIENT * rms(size)
+            size = torch.where(size > 0, size.clamp(min=least), 0)
+            if bool((gap.abs() > tolerances.NO_EFFECT * size).any()):
+                return False
+        gross = joint_norm(audit.effect(cause.gross).values())
+        return joint_norm(effect.values()) < tolerances.NEARLY_CANCELLED * gross
+
     def _cause(self, entry: Entry) -> _Break:
         site = self._sites.of(entry)
         line = (site.location.file, site.location.line)
-        cause = self._breaks.setdefault(line, _Break(site.location, site=site))
+        cause = self._breaks.setdefault(line, _Break(site.location))
         cause.entries[entry] = None
         return cause
 
@@ -153,7 +213,7 @@ class StopGradient:
         seeds = [grad for _, grad in cause.net]
         unit = max(abs(audit.loss), audit.weight)
         size = sum(norm(finite(grad), 1) for grad in seeds)
-        spread = any(j.results[0].numel > v.numel for j, v in self._joins)
+        spread = any(join.entry.results[0].numel > join.detached.numel for join in self._joins)
         if size > 64 * audit.eps * unit or not (spread or len(self._joins) > 1):
             return True
         found: list[tuple[Value, Tensor]] = []
@@ -184,7 +244,10 @@ class StopGradient:
         return True
 
     def _finding(self, cause: _Break, effect: Effect) -> Finding:
-        audit, entry = self._audit, next(iter(cause.entries))
+        # Some of torch's own functions clamp a value out of autograd's sight, and change nothing.
+        active = [entry for entry in cause.entries if not _is_idle_overwrite(entry)]
+        audit, entry = self._audit, next(iter(active or cause.entries))
+        site = self._sites.of(entry)
         if entry.checkpoint:
             return recompute.never_run(audit, cause.location, effect)
         if cause.measured:
@@ -192,22 +255,22 @@ class StopGradient:
         else:
             affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
             proof, evidence = "the source shows the number being used to make part of the loss", {}
-        likenesses = (
-            _likeness.of_break(audit.tape, join, value)
-            for join, value in self._joins[:64]
-            if entry in audit.tape.upstream([value])
-        )
-        ordinary = all(map(is_power_iteration, cause.entries))
+        technique = self._technique(cause, active)
+        hints = (_detached.hint(self._around, join) for join in self._uses(cause))
+        ordinary = all(map(is_power_iteration, cause.entries)) or self._is_harmless(cause, effect)
         return Finding(
             rule="stop-gradient",
             severity="note" if ordinary else "warning",
             message="the loss depends on weights through this value, and backward stops here",
             location=cause.location,
             label="the value goes on to the loss; its gradient does not come back",
-            why=cause.site.why,
+            why=site.why,
             proof=proof,
-            help=cause.site.help,
-            looks_like=next(filter(None, likenesses), None),
             affected=affected,
             evidence=evidence,
+            **_techniques.fields(technique, site.help, next(filter(None, hints), None)),
         )
+
+
+def _is_idle_overwrite(entry: Entry) -> bool:
+    return entry.call.op is synthetic.bypass and same(*(value.data for value in entry.call.inputs))

@@ -11,7 +11,8 @@ fully masked row. A padding row that holds only zeros is a note.
 ## Why it matters
 
 A hand-written backward is a claim that nothing tests during training. It is often right for the
-usual call and wrong for a weighted, masked or scaled one.
+usual call and wrong for a weighted, masked or scaled one. Straight-through estimators, surrogate
+gradients and gradient reversal differ on purpose, and are named as techniques that you can allow.
 
 ## Example
 
@@ -47,10 +48,11 @@ from typing import Any
 
 from torch import Tensor
 
+from phantomgrad import _techniques
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
-from phantomgrad._rules.step import _likeness, recompute
+from phantomgrad._rules.step import _edited, recompute
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, coarsest, line_of, totals
 from phantomgrad._tape import (
     black_box,
@@ -87,7 +89,8 @@ class _Fault(Cause):
     why: str
     help: str = _CUSTOM_HELP
     severity: Severity = "error"
-    looks_like: str | None = None
+    technique: _techniques.Technique | None = None
+    hint: str | None = None
     secant: SlopeCheck | None = None
     """Set where only a slope was measured, and not the whole gradient."""
     recomputes: bool = False
@@ -176,6 +179,8 @@ class WrongBackward:
             self._give_up(entry, "its backward writes a parameter's .grad itself")
         claimed = {v: g for v, g in totals(visit.grads).items() if v not in observed.unseen}
         if visit.reference is None:
+            if _is_implicit_sampler(entry):
+                return
             if custom.again is None:
                 self._give_up(
                     entry, "no second run would repeat it (it samples, or talks to other processes)"
@@ -237,11 +242,12 @@ class WrongBackward:
     def _add(self, visit: Visit, gaps: Mapping[Value, Tensor], **text: Any) -> None:
         entry = visit.entry
         name = entry.custom.name if entry.custom else entry.call.name
-        fresh = _Fault(locate(entry.trace), name=name, **text)
-        fault = self._faults.setdefault((line_of(entry.trace), fresh.severity), fresh)
-        deliberate = entry.custom is not None or "quantize" in name
-        if fault is fresh and deliberate and visit.adjoints[0] is not None and visit.grads:
-            fault.looks_like = _likeness.of_edit(visit.adjoints[0], visit.grads[0][1])
+        technique = _edited.of_backward(self._audit.tape, visit, gaps)
+        fresh = _Fault(locate(entry.trace), name=name, technique=technique, **text)
+        key = (line_of(entry.trace), fresh.severity, name, technique)
+        fault = self._faults.setdefault(key, fresh)
+        if fault is fresh and entry.custom and visit.adjoints[0] is not None and visit.grads:
+            fault.hint = _edited.hint(visit.adjoints[0], visit.grads[0][1])
         for value, gap in gaps.items():
             gap = gap if gap.is_complex() else gap.to(value.dtype)
             fault.net.append((value, gap))
@@ -258,7 +264,9 @@ class WrongBackward:
     def conclude(self) -> Iterator[Finding | Unchecked]:
         yield from self._unchecked.values()
         for fault in self._faults.values():
-            if not (effect := self._audit.net_effect(fault.net, fault.gross)):
+            effect = self._audit.net_effect(fault.net, fault.gross)
+            effect = effect or self._audit.net_effect(fault.net, fault.gross, delivered=True)
+            if not effect:
                 continue
             if fault.recomputes:
                 yield recompute.differs(self._audit, fault.location, effect)
@@ -282,10 +290,9 @@ class WrongBackward:
             location=fault.location,
             why=fault.why,
             proof=proof,
-            help=fault.help,
-            looks_like=fault.looks_like,
             affected=affected,
             evidence=evidence | {"operation": fault.name},
+            **_techniques.fields(fault.technique, fault.help, fault.hint),
         )
 
 
@@ -293,6 +300,11 @@ def _departs_from_twin(entry: Entry) -> bool:
     """Whether this is a compiled result that the tape's eager operations only come close to."""
     call = entry.call
     return call.op is synthetic.handed_over and not same(call.inputs[0].data, entry.results[0].data)
+
+
+def _is_implicit_sampler(entry: Entry) -> bool:
+    """`rsample` of Beta and Dirichlet, whose gradient holds for the distribution, as documented."""
+    return any(module == "torch.distributions.dirichlet" for _, _, module in entry.trace[:2])
 
 
 def _needs_secants(entry: Entry) -> bool:

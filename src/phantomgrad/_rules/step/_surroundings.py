@@ -1,0 +1,98 @@
+"""Look around a place on the tape: what made a value, and where it goes."""
+
+import functools
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from phantomgrad._rules.step._audit import Audit
+from phantomgrad._tape import operators, synthetic
+from phantomgrad._tape.model import Entry, Value
+
+NEARBY = 48
+"""Entries. A formula written out in one function, such as a quantiser, takes fewer."""
+
+_LAYERS = operators.PRODUCTS | operators.CONVOLUTIONS | {"embedding"}
+_COPIES = operators.MOVING | {"_to_copy"}
+
+
+class Surroundings:
+    def __init__(self, audit: Audit) -> None:
+        self.audit, self._entries = audit, audit.tape.entries
+
+    @functools.cached_property
+    def _users(self) -> dict[Value, list[Entry]]:
+        users = defaultdict(list)
+        for entry in self.audit.entries:
+            for value in dict.fromkeys(entry.call.inputs):
+                users[value].append(entry)
+        return users
+
+    def maker(self, value: Value) -> Entry | None:
+        return self._entries[value.maker] if value.maker >= 0 and value.leaf is None else None
+
+    def origin(self, value: Value) -> Value:
+        """The value that this one is a copy, a view or a part of."""
+        while (entry := self.maker(value)) and entry.custom is None and is_copy(entry):
+            live = [source for source in entry.call.inputs if source.live]
+            if not live:
+                break
+            value = live[-1]
+        return value
+
+    def made_by(self, value: Value) -> str:
+        """The name of the operator that computed a value's numbers, or ""."""
+        entry = self.maker(self.origin(value))
+        return entry.call.name if entry else ""
+
+    def formula(self, values: Iterable[Value], limit: int = NEARBY) -> list[Entry]:
+        """The entries that lead to these values, nearest first, back to the last layers."""
+        pending, found = list(values), dict[Entry, None]()
+        for value in pending:
+            entry = self.maker(value)
+            if entry and entry not in found and len(found) < limit:
+                found[entry] = None
+                if entry.call.name not in _LAYERS:
+                    pending += entry.call.inputs
+        return list(found)
+
+    def ingredients(self, values: Iterable[Value]) -> set[Value]:
+        """These values, and the live ones that their `formula` computes them from."""
+        values = list(values)
+        entries = [entry for entry in self.formula(values) if entry.call.name not in _LAYERS]
+        return {v for v in (*values, *(v for e in entries for v in e.call.inputs)) if v.live}
+
+    def exits(self, value: Value) -> set[Entry]:
+        """The entries at which what a detached value is made of left the graph."""
+        pending, seen, found = [value], {value}, set()
+        for current in pending:
+            if entry := self.maker(current):
+                if any(source.tracked for source in entry.call.inputs):
+                    found.add(entry)
+                fresh = {v for v in entry.call.inputs if v.live and not v.tracked} - seen
+                pending += fresh
+                seen |= fresh
+        return found
+
+    def onward(self, start: Entry, limit: int = NEARBY) -> Iterator[tuple[Entry, bool]]:
+        """`start` and the entries that follow from it, in order.
+
+        With each comes whether all that `start` does to the loss passes through that entry.
+        """
+        queue, seen = [start.index], {start.index}
+        while queue and (limit := limit - 1) >= 0:
+            entry = self._entries[heapq.heappop(queue)]
+            yield entry, not queue
+            for user in (user for result in entry.results for user in self._users[result]):
+                if user.index not in seen:
+                    seen.add(user.index)
+                    heapq.heappush(queue, user.index)
+
+    def next_steps(self, entry: Entry, count: int) -> list[str]:
+        """The names of the operators that compute on an entry's result next."""
+        later = [e.call.name for e, _ in self.onward(entry) if e is not entry and not is_copy(e)]
+        return later[:count]
+
+
+def is_copy(entry: Entry) -> bool:
+    return entry.call.name in _COPIES or entry.call.op in synthetic.LOSSLESS
