@@ -167,7 +167,9 @@ class BackwardObserver:
 
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:
         def collect(grad: Tensor | None) -> None:
-            if grad is None:
+            # An implicit layer's backward may call `autograd.grad` for the weights. It then returns
+            # what it got, so that would count twice.
+            if grad is None or (self._running and not graph.is_accumulating(value.leaf)):
                 return
             # Holding the tensor itself stops autograd from adopting it as `.grad` and editing it.
             kept = grad.detach().clone() if grad.requires_grad or grad.is_sparse else grad

@@ -67,6 +67,15 @@ def leaf_of(node: Node | None) -> Tensor | None:
     return leaf
 
 
+def is_accumulating(leaf: Any) -> bool:
+    """In a hook on a leaf: whether its gradient goes to `.grad`, and not to `autograd.grad`."""
+    try:
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # it refuses to answer for a leaf that `autograd.grad` was asked about
+        return False
+
+
 def is_custom(node: Node) -> bool:
     """Whether a node belongs to a custom function, in Python or C++, or to TorchScript."""
     is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
