@@ -3,9 +3,24 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from loop.loops import adam, batches, check_pair, faults, loss_of, mlp, sgd
+from loop.loops import (
+    adam,
+    alarms,
+    batches,
+    check_pair,
+    faults,
+    loss_of,
+    mlp,
+    phantom,
+    sgd,
+    source,
+    train_step,
+    watched,
+)
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+from phantomgrad._watch import snapshots
 
 CASES = {}
 fault = faults(CASES)
@@ -405,6 +420,218 @@ def edited_in_an_optimizer_hook(faulty):
         loss_of(model, batch).backward()
         optimizer.step()
     return model
+
+
+def long_loop(model, before=lambda step: None, loss=lambda step, value: value):
+    """A loop that has long been routine when `before` or `loss` does something new."""
+    optimizer = sgd(model)
+    for step, batch in enumerate(batches(40)):
+        optimizer.zero_grad()
+        before(step)
+        loss(step, loss_of(model, batch)).backward()
+        optimizer.step()
+    return model
+
+
+@fault("gradient-edit", "0.bias")
+def seeded_once_before_backward(faulty):
+    def seed(step):
+        if step == 30:
+            model[0].bias.grad = torch.full((16,), 0.5 * faulty)  # culprit
+
+    return long_loop(model := mlp(), seed)
+
+
+@fault("gradient-edit", "0.weight")
+def negated_once_after_accumulation(faulty):
+    def negate(weight):
+        if len(steps) == 30:
+            weight.grad.data.mul_(-1 if faulty else 1)  # culprit
+
+    model, steps = mlp(), []
+    model[0].weight.register_post_accumulate_grad_hook(negate)
+    return long_loop(model, steps.append)
+
+
+@fault("gradient-edit", "knob")
+def plain_tensor_edited_after_accumulation(faulty):
+    def shift(tensor):
+        tensor.grad.add_(float(faulty))
+
+    knob = torch.ones(8, requires_grad=True)
+    knob.register_post_accumulate_grad_hook(shift)
+    optimizer = torch.optim.SGD([knob], lr=0.01)
+    for x, _ in batches():
+        optimizer.zero_grad()
+        (knob * x).square().mean().backward()
+        optimizer.step()  # culprit
+    return [knob]
+
+
+@fault("gradient-edit", "0.weight")
+def amplified_once(faulty):
+    optimizer = sgd(model := mlp())
+    for step, batch in enumerate(batches(40)):
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        if step == 30:
+            model[0].weight.grad *= 7 if faulty else 0.7  # culprit
+        optimizer.step()
+    return model
+
+
+def clipped_under_a_scale(scale, faulty):
+    optimizer, scaler = sgd(model := mlp()), torch.amp.GradScaler("cpu", init_scale=scale)
+    for batch in batches():
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, batch)).backward()
+        clip_grad_norm_(model.parameters(), 10.0 if faulty else 0.137 * scale)  # culprit
+        scaler.step(optimizer)
+        scaler.update()
+    return model
+
+
+@fault("gradient-edit", "0.weight")
+def clipped_before_unscaling_by_1000(faulty):
+    return clipped_under_a_scale(1000.0 * 64, faulty)
+
+
+@fault("gradient-edit", "0.weight")
+def clipped_before_unscaling_by_1024(faulty):
+    return clipped_under_a_scale(1024.0 * 64, faulty)
+
+
+def two_tasks(combine, by_backward):
+    optimizer = sgd(model := mlp())
+    parameters = list(model.parameters())
+    for batch in batches():
+        parts = []
+        for loss in (loss_of(model, batch), model(batch[0]).square().sum(1).mean()):
+            if by_backward:
+                optimizer.zero_grad()
+                loss.backward()
+                parts.append([p.grad.clone() for p in parameters])
+            else:
+                parts.append(torch.autograd.grad(loss, parameters))
+        for p, first, second in zip(parameters, *parts, strict=True):
+            p.grad = combine(first, second)  # culprit
+        optimizer.step()
+    return model
+
+
+def projected(first, second):
+    return first + second - (first * second).sum() / second.square().sum() * second
+
+
+@fault("gradient-edit", "0.weight")
+def surgery_on_gradients_from_autograd_grad(faulty):
+    return two_tasks(projected if faulty else torch.add, by_backward=False)
+
+
+@fault("gradient-edit", "0.weight")
+def surgery_on_gradients_that_are_read_and_cleared(faulty):
+    return two_tasks(projected if faulty else lambda a, b: (a + b) / 2, by_backward=True)
+
+
+def test_surgery_is_named_and_can_be_allowed():
+    (finding,) = alarms(watched(two_tasks, projected, False))
+    assert finding.technique == "gradient-surgery"
+    assert watched(two_tasks, projected, False, allow=["gradient-surgery"]).ok
+
+
+def assigned(gradients_of, term=lambda weight: 0, edit=lambda gradient: gradient):
+    optimizer = sgd(model := mlp())
+    for x, y in batches():
+
+        def loss(named, x=x, y=y):
+            output = torch.func.functional_call(model, named, x)
+            return F.cross_entropy(output, y) + term(named["0.weight"])
+
+        for name, gradient in gradients_of(loss, dict(model.named_parameters())).items():
+            model.get_parameter(name).grad = edit(gradient)  # culprit
+        optimizer.step()
+    return model
+
+
+def by_autograd_grad(loss, named):
+    return dict(zip(named, torch.autograd.grad(loss(named), [*named.values()]), strict=True))
+
+
+def by_transform(loss, named):
+    return torch.func.grad(loss)({name: p.detach() for name, p in named.items()})
+
+
+@pytest.mark.parametrize("gradients_of", [by_autograd_grad, by_transform])
+def test_gradients_that_are_assigned_by_hand_are_followed(gradients_of):
+    report = watched(assigned, gradients_of)
+    assert (report.ok, report.complete) == (True, True), str(report)
+    assert report.coverage["gradient"] == report.coverage["optimizer"] == 1
+    assert [f.rule for f in alarms(watched(assigned, gradients_of, phantom))] == ["rounding"]
+    (edited,) = alarms(watched(assigned, gradients_of, lambda _: 0, torch.neg))
+    assert (edited.rule, "# culprit" in source(edited)) == ("gradient-edit", True)
+
+
+def hooked(attach, change):
+    def hook(gradient):
+        return change(gradient, len(steps) % 17 == 0)
+
+    model, steps = mlp(), []
+    attach(model, hook)
+    return long_loop(model, steps.append)
+
+
+def on_a_parameter(model, hook):
+    model[0].bias.register_hook(hook)  # culprit
+
+
+def on_an_activation(model, hook):
+    model[1].register_forward_hook(lambda *io: io[2].register_hook(hook) and None)  # culprit
+
+
+def on_a_module(model, hook):
+    model[2].register_full_backward_hook(lambda _, into, __: (hook(into[0]),))  # culprit
+
+
+@pytest.mark.parametrize("attach", [on_a_parameter, on_an_activation, on_a_module])
+def test_a_hook_that_acts_between_audits_is_found(attach):
+    (finding,) = alarms(watched(hooked, attach, lambda g, acts: g + 1 if acts else g))
+    assert (finding.rule, finding.step, "0.bias" in finding.params) == ("gradient-hook", 16, True)
+    assert "# culprit" in source(finding)
+    harmless = watched(hooked, attach, lambda g, acts: g.clone() if acts else g)
+    assert (harmless.ok, harmless.complete) == (True, True)
+
+
+def test_a_hook_that_writes_in_place_is_found_the_second_time():
+    report = watched(hooked, on_a_parameter, lambda g, acts: g.neg_() if acts else g)
+    assert [(f.rule, f.step) for f in alarms(report)] == [("gradient-hook", 33)]
+
+
+def nan_at(bad):
+    def loss(step, value):
+        return value + ((step != bad) * value).sqrt()
+
+    return long_loop(mlp(), loss=loss)
+
+
+@pytest.mark.parametrize("is_free", [True, False], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("step", [20, 39])
+def test_a_nan_gradient_is_an_error_at_its_step(monkeypatch, step, is_free):
+    monkeypatch.setattr(snapshots, "is_free", lambda _: is_free)
+    assert [(f.rule, f.step) for f in alarms(watched(nan_at, step))] == [("nan-gradient", step)]
+    assert watched(nan_at, None).ok
+
+
+def test_a_write_through_an_old_alias_is_not_passed_as_clean():
+    def train():
+        optimizer = sgd(model := mlp())
+        weights = list(model.state_dict().values())
+        for step, batch in enumerate(batches(30)):
+            train_step(model, optimizer, batch)
+            if step == 20:
+                torch._foreach_neg_(weights)
+        return model
+
+    assert [entry.step for entry in watched(train).unchecked] == [21]
 
 
 def padded(length):

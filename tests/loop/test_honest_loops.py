@@ -707,6 +707,89 @@ def sparse_embeddings():
     return table
 
 
+@honest("renormalises")
+def embedding_with_a_maximum_norm():
+    optimizer = sgd(table := nn.Embedding(10, 8, max_norm=1.0))
+    for _ in range(8):
+        optimizer.zero_grad()
+        (table(torch.randint(10, (6,))) - 2).square().mean().backward()
+        optimizer.step()
+    return table
+
+
+@honest()
+def episodes_of_different_lengths():
+    optimizer = adam(policy := mlp())
+    for length in torch.randint(3, 40, (30,)).tolist():
+        choices = [
+            torch.distributions.Categorical(logits=policy(x)) for x in torch.randn(length, 8)
+        ]
+        losses = [-choice.log_prob(choice.sample()) * 0.9**t for t, choice in enumerate(choices)]
+        optimizer.zero_grad()
+        torch.stack(losses).sum().backward()
+        optimizer.step()
+    return policy
+
+
+@honest("get no gradient")
+def head_that_is_computed_and_not_used_beside_one_that_is_tied():
+    model = nn.ModuleList([nn.Embedding(8, 8), mlp(), nn.Linear(8, 3), nn.Linear(8, 8)])
+    model[3].weight = model[0].weight
+    optimizer = adam(model)
+    for tokens in torch.randint(8, (12, 16)):
+        model[2](model[0](tokens)).argmax(1)
+        train_step(nn.Sequential(*model[:2]), optimizer, (tokens, tokens % 3))
+    return model
+
+
+@honest()
+def one_batch_fitted_until_the_loss_is_zero():
+    model = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), mlp(256))
+    optimizer, (batch,) = adam(model, lr=0.3), batches(1, size=4)
+    for _ in range(60):
+        train_step(model, optimizer, batch)
+    return model
+
+
+@honest()
+def sum_that_starts_from_a_zero_leaf():
+    optimizer, zero = sgd(model := mlp()), torch.zeros((), requires_grad=True)
+    model.register_buffer("one", torch.ones(()))
+    for batch in batches():
+        optimizer.zero_grad()
+        (zero + loss_of(model, batch) * model.one.requires_grad_()).backward()
+        optimizer.step()
+    return model
+
+
+@honest("clipped by norm")
+def fused_optimizer_through_overflows():
+    optimizer = adam(model := mlp(), fused=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**28)
+    for batch in batches(30):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", dtype=torch.float16):
+            loss = loss_of(model, batch)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+    return model
+
+
+@honest()
+def gradient_norms_logged_now_and_then_from_a_hook():
+    optimizer, norms = sgd(model := mlp()), []
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(
+            lambda p: norms.append(step % 15 == 14 and p.grad.norm()) and None
+        )
+    for step, batch in enumerate(batches(31)):  # noqa: B007
+        train_step(model, optimizer, batch)
+    return model
+
+
 @honest(complete=False)
 def experts_that_change_the_graph_at_every_step():
     model = nn.ModuleList(nn.Linear(8, 3) for _ in range(8))
@@ -786,7 +869,7 @@ def updates_by_hand():
     return model
 
 
-@honest(complete=False)
+@honest()
 def gradients_assigned_from_autograd_grad():
     optimizer = sgd(model := mlp())
     for batch in batches():

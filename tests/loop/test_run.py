@@ -164,6 +164,57 @@ def test_a_signal_leaves_a_whole_report(tmp_path, number, send):
     assert (report["timeline"]["watched"], report["unchecked"]) == (7, [])
 
 
+@pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["ctrl-c", "kill"])
+def test_a_script_that_uses_asyncio_gets_one_interrupt(tmp_path, send):
+    script = """
+        import asyncio, signal
+
+        async def main():
+            got = []
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, got.append, "interrupt")
+            print("waiting", flush=True)
+            while not got:
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(1.5)
+            print(*got)
+
+        asyncio.run(main())
+    """
+    write(tmp_path, script)
+    with subprocess.Popen(
+        [*RUN, "train.py"],
+        cwd=tmp_path,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        assert process.stdout.readline() == "waiting\n"
+        send(process.pid, signal.SIGINT)
+        assert process.communicate()[0] == "interrupt\n"
+
+
+def test_an_installed_command_is_run_like_a_script(tmp_path):
+    result = run(tmp_path, "pytest", "--version")
+    assert (result.status, result.out.split()[0]) == (11, "pytest")
+
+
+def test_a_forked_worker_knows_the_optimizer_that_it_inherits(tmp_path):
+    ending = """
+        def work():
+            for _ in range(3):
+                step(torch.ones(2, 4))
+
+        worker = torch.multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+    """
+    write(tmp_path, LOOP, ending)
+    result = run(tmp_path, "train.py")
+    assert (result.status, result.report["unchecked"]) == (0, []), result.err
+    assert result.report["timeline"]["watched"] == 3
+
+
 def test_a_killed_script_leaves_its_findings_and_says_what_is_missing(tmp_path):
     ending = """
         import os

@@ -1,8 +1,11 @@
 """`watch` itself: the schedule, the report, and leaving the loop and torch as they were."""
 
 import gc
+import sys
 import threading
+import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import phantomgrad as pg
 from phantomgrad._rules.loop.uneven_accumulation import UnevenAccumulation
+from phantomgrad._torch import loop_patches
 from phantomgrad._watch import scheduler, snapshots
 from phantomgrad._watch.events import BeforeStep
 from phantomgrad._watch.rule import Requests, handles
@@ -211,6 +215,107 @@ def test_no_model_is_kept_alive():
         train(5)
         gc.collect()
         assert weight() is None
+
+
+def test_a_deleted_model_is_freed_while_a_recording_waits_for_the_next_step():
+    with pg.watch(every=1):
+        model = train(3)
+        with torch.no_grad():
+            model(torch.randn(2, 8))
+        weight = weakref.ref(model[0].weight)
+        del model
+        gc.collect()
+        assert weight() is None
+
+
+def test_nothing_stays_in_the_users_optimizer():
+    optimizer = sgd(model := mlp())
+    with pg.watch():
+        train_step(model, optimizer, batches(1)[0])
+    assert not optimizer._optimizer_step_pre_hooks
+    assert not optimizer._optimizer_step_post_hooks
+
+
+def test_a_warning_that_is_shown_once_is_shown_once():
+    def warn(_step, _model):
+        warnings.warn("once", stacklevel=1)
+        return 0
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        with pg.watch(every=1):
+            train(5, warn)
+    assert [str(warning.message) for warning in shown].count("once") == 1
+
+
+def test_coverage_names_what_was_not_proved():
+    clean = watched(train, 4)
+    assert [clean.coverage[link] for link in ("gradient", "optimizer", "weights")] == [1, 1, 1]
+    broken = watched(train, 4, phantom_when(lambda _: True))
+    assert (broken.coverage["gradient"], broken.unproved["gradient"]) == (0.75, ("0.weight",))
+    assert broken.coverage["optimizer"] == 1
+    assert watched(train, 1).coverage["weights"] == 0
+
+
+def test_an_accepted_finding_has_no_echo(tmp_path):
+    config = tmp_path / "accepted.toml"
+    config.write_text(
+        '[[tool.phantomgrad.accept]]\nrule = "rounding"\nmodule = "loop.loops"\nreason = "meant"\n'
+    )
+    assert watched(train, 6, phantom_when(lambda _: True), config=config, every=1).ok
+
+
+def test_ranks_that_share_a_seed_wait_on_the_same_steps(monkeypatch):
+    monkeypatch.setattr(scheduler, "_RANDOM_AUDITS", scheduler.Budget(0, 0.01))
+    picks, clock = [], SimpleNamespace(perf_counter=lambda: 0)
+    monkeypatch.setattr(scheduler, "time", clock)
+    for seconds in (0.9, 1.0, 2.5):
+        plan = scheduler.Scheduler(every=None)
+        plan.seed = b"shared"
+        plan.charge_audit(seconds, is_complete=True)
+        picks.append(set())
+        for step in range(3, 5000):
+            clock.perf_counter = lambda step=step: step
+            picks[-1] |= {step} if plan.audits(step, Requests()) else set()
+    assert picks[0] == picks[1] > picks[2] > set()
+
+
+def test_nothing_is_read_during_capture_and_replays_are_unchecked(reads):
+    """The events of a CUDA graph, which only a GPU can cause."""
+    optimizer, data, graph = sgd(model := mlp()), batches(4), object()
+    with pg.watch(model, every=1) as watcher:
+        for batch in data[:3]:
+            train_step(model, optimizer, batch)
+        loop_patches.current().notify(loop_patches.CaptureBegins())
+        reads.clear()
+        assert _get_current_dispatch_mode() is None
+        train_step(model, optimizer, data[3])
+        assert reads == []
+        loop_patches.current().notify(loop_patches.CaptureEnded(graph))
+        loop_patches.current().notify(loop_patches.GraphReplayed(graph, sys._getframe()))
+    assert watcher.report.timeline.audited == (0, 1, 2)
+    assert ["CUDA graph" in entry.reason for entry in watcher.report.unchecked] == [True]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_step_in_a_cuda_graph_trains_as_it_does_unwatched():
+    def captured():
+        optimizer = sgd(model := mlp().cuda())
+        batch, graph = [part.cuda() for part in batches(1)[0]], torch.cuda.CUDAGraph()
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            side.wait_stream(torch.cuda.default_stream())
+            for _ in range(3):
+                train_step(model, optimizer, batch)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph):
+            train_step(model, optimizer, batch)
+        for _ in range(5):
+            graph.replay()
+        return model
+
+    report = watched(captured)
+    assert report.timeline.audited
+    assert ["CUDA graph" in entry.reason for entry in report.unchecked] == [True]
 
 
 def test_long_preparation_is_not_recorded_and_the_first_step_still_is():

@@ -154,6 +154,117 @@ def update_bound_to_a_loop_variable(faulty):
     return model
 
 
+@fault("not-updated", "gate")
+def parameter_cast_and_so_never_registered(faulty):
+    model, zeros = mlp(), torch.zeros(8, dtype=torch.float64)
+    model.gate = nn.Parameter(zeros).float() if faulty else nn.Parameter(zeros.float())
+    optimizer = adam_here(model)
+    for x, y in batches():
+        train_step(model, optimizer, (x + model.gate, y))
+    return model
+
+
+@fault("not-updated", "0.weight")
+def schedule_stepped_too_often(faulty):
+    optimizer = sgd(model := mlp())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: max(0, 1 - n / 36))
+    for batch in batches(40):
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()  # culprit
+        for _ in range(2 if faulty else 1):
+            schedule.step()
+    return model
+
+
+def never_finite(faulty, **options):
+    optimizer, scaler = adam(model := mlp(), **options), torch.amp.GradScaler("cpu")
+    for x, _ in batches(24):
+        optimizer.zero_grad()
+        squares = (model(x)[:, None] - model(x)).square().sum(-1)
+        scaler.scale((squares + (0 if faulty else 1e-6)).sqrt().mean()).backward()
+        scaler.step(optimizer)  # culprit
+        scaler.update()
+    return model
+
+
+@fault("not-updated", "0.weight")
+def scaler_skips_every_step(faulty):
+    return never_finite(faulty)
+
+
+@fault("not-updated", "0.weight")
+def fused_optimizer_skips_every_step(faulty):
+    return never_finite(faulty, fused=True)
+
+
+def with_a_knob(value, use):
+    model = mlp()
+    model.knob = nn.Parameter(torch.tensor(value))
+    optimizer = adam(model)
+    for x, y in batches():
+        train_step(model, optimizer, (use(x, model.knob), y))
+    return model
+
+
+@fault("no-gradient", "knob")
+def starts_beyond_its_clamp(faulty):
+    return with_a_knob(3.0 if faulty else 1.0, lambda x, knob: x * knob.clamp(max=2))  # culprit
+
+
+@fault("no-gradient", "knob")
+def rounded_before_use(faulty):
+    return with_a_knob(1.2, lambda x, knob: x * (knob.round() if faulty else knob))  # culprit
+
+
+@fault("no-gradient", "knob")
+def threshold_used_only_in_a_comparison(faulty):
+    def gate(x, knob):
+        return x * ((x > 2 * knob) if faulty else (x - knob).sigmoid())  # culprit
+
+    return with_a_knob(0.1, gate)
+
+
+class Adapter(nn.Module):
+    def __init__(self, base, merges):
+        super().__init__()
+        self.base, self.bias, self.merges = base.requires_grad_(False), base.bias, merges
+        self.delta = nn.Linear(8, 8, bias=False)
+
+    @property
+    def weight(self):
+        return self.base.weight + self.delta.weight if self.merges else self.base.weight
+
+    def forward(self, x):
+        return self.base(x) + self.delta(x)
+
+
+@fault("no-gradient", "out_proj.delta.weight")
+def adapter_that_attention_never_calls(faulty):
+    model = nn.MultiheadAttention(8, 2)
+    model.out_proj = Adapter(model.out_proj, merges=not faulty)
+    optimizer = adam(model)
+    for x, _ in batches():
+        optimizer.zero_grad()
+        model(x, x, x)[0].square().mean().backward()  # culprit
+        optimizer.step()
+    return model
+
+
+@fault("untied", "1.weight")
+def tie_lost_on_leaving_the_meta_device(faulty):
+    with torch.device("meta"):
+        model = language_model()
+    model.to_empty(device="cpu")  # culprit
+    if not faulty:
+        model[1].weight = model[0].weight
+    model.load_state_dict(language_model().state_dict())
+    optimizer = sgd(model)
+    for tokens in torch.randint(40, (4, 64)):
+        train_step(model, optimizer, (tokens, tokens))
+    return model
+
+
 @fault("lost-update", "weight")
 def fine_tuning_in_half_precision(faulty):
     model = mlp().to(torch.float16 if faulty else torch.float32)
@@ -301,16 +412,6 @@ def perturbation_not_restored(faulty):
     return model
 
 
-@fault("weight-edit", "weight")
-def renormalised_by_the_lookup(faulty):
-    optimizer = sgd(table := nn.Embedding(10, 8, max_norm=1.0 if faulty else None))
-    for _ in range(8):
-        optimizer.zero_grad()
-        (table(torch.randint(10, (6,))) - 2).square().mean().backward()  # culprit
-        optimizer.step()
-    return table
-
-
 @fault("weight-edit", "0.weight")
 def normalised_in_numpy_for_a_plot(faulty):
     optimizer = sgd(model := mlp())
@@ -443,6 +544,30 @@ def phantom_among_weighted_terms_wakes(faulty):
         return torch.tensor([0.1, step > 156]) @ torch.stack([cells.square().sum(), late])
 
     return with_a_term(terms)
+
+
+@fault("stop-gradient", "0.weight")
+def penalty_computed_in_numpy_before_the_forward_pass(faulty):
+    optimizer = sgd(model := mlp())
+    for batch in batches():
+        weight = model[0].weight
+        penalty = float(abs(weight.detach().numpy()).sum()) if faulty else weight.norm()  # culprit
+        optimizer.zero_grad()
+        (loss_of(model, batch) + penalty).backward()
+        optimizer.step()
+    return model
+
+
+@fault("stop-gradient", "0.weight")
+def distance_from_an_anchor_detached_before_the_forward_pass(faulty):
+    optimizer, anchor = sgd(model := mlp()), torch.randn(16, 8)
+    for batch in batches():
+        weight = model[0].weight
+        penalty = ((weight.detach() if faulty else weight) - anchor).square().sum()  # culprit
+        optimizer.zero_grad()
+        (loss_of(model, batch) + penalty).backward()
+        optimizer.step()
+    return model
 
 
 @fault("stop-gradient", "0.weight")

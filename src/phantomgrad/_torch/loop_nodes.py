@@ -102,6 +102,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def running_node() -> Node:
+    """The node whose backward, or whose hook, this thread is running."""
+    return torch._C._current_autograd_node()
+
+
 def in_transform() -> bool:
     """Whether a `torch.func` transform is running."""
     return torch._C._functorch.peek_interpreter_stack() is not None

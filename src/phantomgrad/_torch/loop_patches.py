@@ -10,6 +10,7 @@ import enum
 import functools
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -26,8 +27,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.utils.hooks import BackwardHook
 
-from phantomgrad._frames import Trace, capture
+from phantomgrad._frames import Trace, capture, is_auditor_file
 from phantomgrad._torch import loop_nodes
 from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
 from phantomgrad._torch.patches import Patch, PatchSet
@@ -54,8 +56,9 @@ class TransformCall:
     """One call of a function that `torch.func.grad` or `grad_and_value` has made."""
 
     run: Callable[[], Any]
-    run_plainly: Callable[[], Any] | None
-    """The same result from `autograd.grad`, where no outer graph needs the transform."""
+    run_plainly: Callable[[Callable[[Tensor, Tensor], None]], Any] | None
+    """The same result from `autograd.grad`, where no outer graph needs the transform. It calls its
+    argument with each leaf that it makes, and the tensor that the leaf is a copy of."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,31 @@ class TensorsSwapping:
 
 
 @dataclass(frozen=True)
+class HookRegistered:
+    """`Tensor.register_hook` has put a hook into `table`, under `key`."""
+
+    table: dict[int, Callable[..., Any]]
+    key: int
+    frame: FrameType
+
+
+@dataclass(frozen=True)
+class ModuleHooksBound:
+    """One call of a module is going to run the backward hooks in these lists."""
+
+    lists: tuple[list[Callable[..., Any]], ...]
+
+
+@dataclass(frozen=True)
+class TiesBroken:
+    """Each of `ties` is some names that shared a parameter before this call, and do not now."""
+
+    module: Module
+    ties: list[list[str]]
+    trace: Trace
+
+
+@dataclass(frozen=True)
 class CaptureBegins:
     """Kernels are about to be captured in a CUDA graph, and not run."""
 
@@ -157,7 +185,7 @@ class Listener(Protocol):
 
     def notify(self, event: object) -> None: ...
     def accessed(self, access: Access, parameter: Tensor, frame: FrameType) -> None: ...
-    def zeroing(self, owner: Optimizer | Module, frame: FrameType) -> None: ...
+    def zero_grad(self, owner: object, run: Callable[[], Any], frame: FrameType) -> Any: ...
     def backward(self, call: BackwardCall, frame: FrameType) -> Any: ...
     def transform(self, call: TransformCall, frame: FrameType) -> Any: ...
     def scaler(self, call: ScalerCall, frame: FrameType) -> Any: ...
@@ -259,14 +287,16 @@ def _transform(to: Listener, frame: FrameType, run: Any, /, *given: Any) -> Any:
 
 
 def _differentiate(
-    real: Any, function: Any, place: int, has_aux: bool, args: Any, kwargs: Any
+    real: Any, function: Any, place: int, has_aux: bool, args: Any, kwargs: Any, on_leaf: Any
 ) -> Any:
     """What `grad_and_value` computes, from one call of the function, on a tape that can be seen."""
     leaves, layout = tree_flatten(args[place]) if -len(args) <= place < len(args) else ([], None)
     if layout is None or not all(type(t) is Tensor and t.is_floating_point() for t in leaves):
         return real(function, place, has_aux, args, kwargs)
     with loop_nodes.unseen():
-        leaves = [leaf.clone().requires_grad_() for leaf in leaves]
+        originals, leaves = leaves, [leaf.clone().requires_grad_() for leaf in leaves]
+    for leaf, original in zip(leaves, originals, strict=True):
+        on_leaf(leaf, original)
     arguments = list(args)
     arguments[place] = layout.unflatten(leaves)
     with torch.enable_grad():
@@ -280,8 +310,7 @@ def _differentiate(
 
 
 def _zero_grad(to: Listener, frame: FrameType, run: Any, this: Any, /, *_: Any, **__: Any) -> Any:
-    to.zeroing(this, frame)
-    return run()
+    return to.zero_grad(this, run, frame)
 
 
 def _scale(to: Listener, _: FrameType, run: Any, scaler: Any, /, *__: Any, **___: Any) -> Any:
@@ -317,6 +346,39 @@ def _destroy(_: Listener, __: FrameType, run: Any, /, group: Any = None) -> Any:
 def _capture(to: Listener, _: FrameType, run: Any, /, *__: Any, **___: Any) -> Any:
     to.notify(CaptureBegins())
     return run()
+
+
+def _register_hook(to: Listener, frame: FrameType, run: Any, /, *_: Any, **__: Any) -> Any:
+    handle = run()
+    # In a recorded step, the recorder's wrapper lies between the caller and this one.
+    while frame.f_back and is_auditor_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    if (table := handle.hooks_dict_ref()) is not None:
+        to.notify(HookRegistered(table, handle.id, frame))
+    return handle
+
+
+def _replacing(to: Listener, frame: FrameType, run: Any, module: Any, /, *_: Any, **__: Any) -> Any:
+    """Around a call that may replace a module's parameters."""
+    if frame.f_code.co_name == "_apply":  # The outermost call sees all of the ties.
+        return run()
+    before = _ties(module)
+    result = run()
+    after = _ties(module) if before else []
+    if broken := [tie for tie in before if tie not in after]:
+        to.notify(TiesBroken(module, broken, capture(frame)))
+    return result
+
+
+def _ties(module: Module) -> list[list[str]]:
+    names = defaultdict(list)
+    for name, parameter in Module.named_parameters(module, remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return [shared for shared in names.values() if len(shared) > 1]
+
+
+def _module_hooks(call: BackwardHook, _: FrameType) -> ModuleHooksBound:
+    return ModuleHooksBound((call.user_hooks, call.user_pre_hooks))
 
 
 def _autocast_opened(_: object, frame: FrameType) -> AutocastOpened | None:
@@ -395,6 +457,10 @@ _TABLE = PatchSet(
             if torch.distributed.is_available()
             else []
         ),
+        _around(Tensor, "register_hook", _register_hook),
+        _after(BackwardHook, "__init__", _module_hooks),
+        _around(Module, "_apply", _replacing),
+        _around(Module, "load_state_dict", _replacing),
         _around(torch.utils, "swap_tensors", _swap),
         _around(torch.cuda.CUDAGraph, "capture_begin", _capture),
         _after(torch.cuda.CUDAGraph, "capture_end", lambda this, _: CaptureEnded(this)),

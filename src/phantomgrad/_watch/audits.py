@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -13,15 +14,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from phantomgrad._frames import Trace, capture, locate
+from phantomgrad._frames import Trace, capture, is_auditor_file, locate
 from phantomgrad._record import budget
 from phantomgrad._step import Done, StepAudit
-from phantomgrad._tape.model import tensors_in
+from phantomgrad._tape.model import Tape, tensors_in
 from phantomgrad._torch import dispatch, distributed, loop_nodes, loop_patches
 from phantomgrad._torch.loop_nodes import gradient_of, next_number, number_of, storage_of, unseen
 from phantomgrad._torch.loop_patches import Access, BackwardCall
-from phantomgrad._watch.events import BackwardPass
+from phantomgrad._watch.events import BackwardPass, RecordedForward
 from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Run
@@ -69,7 +71,9 @@ class _Averages:
         is_copy = name in ("copy", "clone") or name.startswith("_foreach_")
         is_elementwise = name in ("detach", "_to_copy") or dispatch.info_of(op).is_pointwise
         is_reduction = name in ("sum", "mean", "norm", "linalg_vector_norm", "std", "var")
-        if not (whole or self._reading) or not (is_copy or is_elementwise or is_reduction):
+        if not (whole or self._reading or self._averaging) or not (
+            is_copy or is_elementwise or is_reduction
+        ):
             return
         if goes_through(trace := capture(), "torch.nn.modules.module", "_call_impl"):
             return
@@ -98,6 +102,7 @@ class _Recording:
         """Why it was given up, if that is worth saying."""
         self.averages = _Averages()
         self._guarded: dict[int, list[tuple[Access, TrackedParameter]]] = defaultdict(list)
+        self.first_reads: dict[int, Trace] = {}
         self._numbers: list[int] = []
         self._sites: list[Trace] = []
         self._thread = threading.get_ident()
@@ -177,6 +182,9 @@ class _Recording:
                 named = dispatch.named_arguments(op, args, kwargs)
                 for access, parameter in self._guarding([named[name] for name in written]):
                     self._on_write(access, parameter, sys._getframe())
+            for read in args if torch.is_grad_enabled() else ():
+                if type(read) is Parameter and id(read) not in self.first_reads:
+                    self.first_reads[id(read)] = capture()
             if not self._numbers:
                 self.idle_operations += 1
                 weights = [p for access, p in self._guarding(args) if access is Access.WEIGHT]
@@ -223,11 +231,16 @@ class Audits:
         """Whether a rule has asked for it, perhaps for the sake of a late microbatch."""
         self._in_this_step: set[object] = set()
         self._cost = 0.0
+        run.parameters.on_model_deleted = self.release
         run.site_of_node = lambda number: self._recording.site(number) if self._recording else ()
 
     @property
     def is_recording(self) -> bool:
         return self._recording is not None and self._recording.is_running
+
+    @property
+    def has_graph(self) -> bool:
+        return self._recording is not None and self._recording.has_graph
 
     def start(self) -> None:
         """Begin to record, with a fresh tape."""
@@ -247,6 +260,16 @@ class Audits:
             self.start()
         else:
             recording.idle_operations = 0
+
+    def release(self, _model: object) -> None:
+        """A model has been deleted. Begin again, so that an idle tape lets go of its weights.
+
+        The garbage collector may call this anywhere, so it does nothing in the auditor's own code.
+        """
+        is_idle = self.is_recording and not self.has_graph and loop_nodes.is_between_operations()
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        if is_idle and not any(is_auditor_file(frame.f_code.co_filename) for frame in frames):
+            self.start()
 
     def pause(self) -> None:
         if self._recording is not None:
@@ -298,16 +321,20 @@ class Audits:
         call: BackwardCall,
         done: BackwardPass,
         judged: dict[str, Tensor],
-        backward: Callable[[], Any],
+        backward: Callable[[RecordedForward], Any],
     ) -> Any:
         """Call `backward`, which carries out the user's pass, under the audit."""
         recording, results = self._recording, []
         assert recording is not None
 
+        def tape() -> Tape | None:
+            recorder = recording.audit.recorder
+            return None if recorder.builder.failure else recorder.tape(call.roots, call.seeds)
+
         def untimed() -> None:
             self._cost += time.perf_counter()
             try:
-                results.append(backward())
+                results.append(backward(RecordedForward(tape, recording.first_reads)))
             finally:
                 self._cost -= time.perf_counter()
 

@@ -7,13 +7,15 @@ and `Closed` ends the run. Rules may also handle the events in `_torch/loop_patc
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.optim import Optimizer
 
+from phantomgrad._frames import Trace
 from phantomgrad._report.model import Location, Report
+from phantomgrad._tape.model import Tape
 from phantomgrad._torch.loop_patches import BackwardCall
 from phantomgrad._watch.graph import Graph, Layout
 from phantomgrad._watch.loss_terms import LossTerm
@@ -156,16 +158,30 @@ class OptimizerStep:
 
 
 @dataclass(frozen=True)
+class RecordedForward:
+    """The forward pass of an audited backward pass. Do not keep it."""
+
+    tape: Callable[[], Tape | None]
+    """None if the recording has failed."""
+    first_reads: Mapping[int, Trace]
+    """Where it first read each `Parameter`, frozen or not, by `id`."""
+
+
+@dataclass(frozen=True)
 class BeforeBackward:
     """A pass is about to run."""
 
     backward: BackwardPass
     call: BackwardCall
     graph: Graph
-    is_recorded: bool
-    """Whether it is being audited."""
+    forward: RecordedForward | None
+    """None unless it is being audited."""
     hooks: contextlib.ExitStack
     """Closed when the pass has run. Register the removal of any hook with it."""
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.forward is not None
 
 
 @dataclass(frozen=True)

@@ -128,10 +128,13 @@ class GradientHistory:
         self._accounts: dict[TrackedParameter, _Account] = {}
         self._cleared: dict[BackwardPass, CallSite | None] = {}
         self._reducing: WeakSet[BackwardPass] = WeakSet()
+        self._combined: WeakSet[TrackedParameter] = WeakSet()
         self._collectives = _Collectives()
         self._zeroed_at: CallSite | None = None
         self._unseen: list[BackwardPass] = []
         """The passes of this step that ran before its inspection began."""
+        self.has_unseen_source = False
+        """Whether this step has made gradients of which there is no snapshot."""
 
     # At every step
 
@@ -185,7 +188,7 @@ class GradientHistory:
             self._accounts[parameter] = _Account(trail, is_spent=True)
 
     def end_step(self) -> None:
-        self._unseen = []
+        self._unseen, self.has_unseen_source = [], False
 
     # In an inspected step
 
@@ -218,6 +221,19 @@ class GradientHistory:
         is_whole = tensor is not None and not distributed.is_sharded(tensor)
         snapshot = take(gradient) if is_whole and not gradient.is_sparse else None
         self.mark([parameter], _Delivery(by, snapshot), by)
+
+    def insert(
+        self,
+        done: BackwardPass,
+        accesses: Mapping[TrackedParameter, tuple[CallSite, Snapshot | None]],
+    ) -> None:
+        """Put accesses inside a pass in front of the trails that were begun after it."""
+        self._unseen.remove(done)
+        if distributed.has_process_group():
+            self._reducing.add(done)
+        for parameter, (site, before) in accesses.items():
+            if account := self._accounts.get(parameter):
+                account.trail.insert(0, _Mark(site, before, done))
 
     def mark(
         self,
@@ -356,6 +372,7 @@ class GradientHistory:
         weight: Snapshot | None,
     ) -> None:
         """Match a gradient that was set by hand with those that the user's code may hold."""
+        self._combined.add(parameter)
         held = [(account.passes, mark.before)] if account.passes and mark.before else []
         everything, latest = account.set_aside, account.set_aside[-1:]
         guesses = []
@@ -378,6 +395,10 @@ class GradientHistory:
     def _may_hold_unseen(self, parameter: TrackedParameter, account: _Account) -> bool:
         """Whether the user's code may hold a gradient from before the inspection began."""
         return any(parameter in d.reaches and d not in account.passes for d in self._unseen)
+
+    def _is_settled(self, parameter: TrackedParameter) -> bool:
+        """Whether a transform has made this step's gradient, as it did where that was recorded."""
+        return self.has_unseen_source and parameter in self._combined
 
     def _edit(
         self, parameter: TrackedParameter, account: _Account, mark: _Mark, change: Change
@@ -410,7 +431,9 @@ class GradientHistory:
                 edit = self._edit(parameter, account, mark, change)
                 if account.passes and not mark.during and not self._unseen:
                     edits.append(edit)
-                elif not self._collectives.are_seen and not self._unseen:
+                elif not (
+                    self._collectives.are_seen or self._unseen or self._is_settled(parameter)
+                ):
                     found.assigned[parameter] = edit.site
             elif account.passes and gradient is not None:
                 found.accounted.add(parameter)

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -32,7 +33,7 @@ from phantomgrad._torch.dynamo import uncompiled
 from phantomgrad._torch.loop_patches import Access, BackwardCall, ScalerCall, TransformCall
 from phantomgrad._watch import events, loss_terms, names, snapshots
 from phantomgrad._watch.audits import Audits
-from phantomgrad._watch.events import BackwardPass, Inspection, OptimizerStep
+from phantomgrad._watch.events import BackwardPass, Inspection, OptimizerStep, RecordedForward
 from phantomgrad._watch.findings import FindingStore
 from phantomgrad._watch.graph import Graph, GraphWalker, Layout
 from phantomgrad._watch.history import GradientHistory, Trusted, WeightHistory
@@ -50,7 +51,7 @@ _BY_HAND = (
 _TRANSFORM = "gradients that a torch.func transform computes are not audited"
 _THREAD = "a second thread runs backward passes or steps, and only the first one is watched"
 _IN_BACKWARD = "an optimizer steps inside the backward pass, so its gradients are not followed"
-_UNSEEN = "{} were written in this step by a line that was not seen, and were not compared"
+_UNSEEN = "{} may have been written in this step, at a point where no snapshot was taken"
 _REPLAY = "training is replayed from a CUDA graph, which runs no Python that could be watched"
 _MOST_RANGES = 12
 
@@ -126,6 +127,7 @@ class Monitor:
         self._pass: BackwardPass | None = None
         self._join: Callable[[Graph], None] = lambda _: None
         self._step: tuple[OptimizerStep, FrameType] | None = None
+        self._late: dict[TrackedParameter, tuple[CallSite, snapshots.Snapshot | None]] = {}
         self._is_step_open = False
         self._audited: list[int] = []
         self._has_unapplied_audit = False
@@ -234,26 +236,25 @@ class Monitor:
         elif not self._is_ours():
             return
         self._safely_muted(self._access, access, tracked, frame, False)
-        if not self.run.is_inspecting:
+        if not self.run.is_inspecting and not self._late:
             self.known_accesses.add((id(frame.f_code), frame.f_lasti))
 
-    def zeroing(self, owner: Optimizer | Module, frame: FrameType) -> None:
+    def zero_grad(self, owner: object, run: Callable[[], Any], frame: FrameType) -> Any:
         if self.is_muted or self._is_capturing or self._pass is not None or not self._is_ours():
-            return
+            return run()
         with self._working():
-            self._safely(self._zeroing, owner, frame)
+            self._safely(self._before_zero_grad, owner, frame)
+            if not self.run.is_inspecting:
+                return run()
+        return run()
 
-    def _zeroing(self, owner: Optimizer | Module, frame: FrameType) -> None:
-        # Each call of `zero_grad` runs the same instructions, for another line of the user's.
-        self.known_accesses.clear()
+    def _before_zero_grad(self, owner: object, frame: FrameType) -> None:
         self._audits.wake()
-        if isinstance(owner, Optimizer):
-            if self._routine.accessed(site := self._sites.at(frame)):
-                self._inspect()
+        if self._routine.accessed(site := self._sites.at(frame)):
+            self._inspect()
+        if self.run.is_inspecting and isinstance(owner, Optimizer):
             # A plain tensor does not tell of an access to its gradient.
-            for tracked in (
-                self.run.optimizers.of(owner).parameters if self.run.is_inspecting else ()
-            ):
+            for tracked in self.run.optimizers.of(owner).parameters:
                 self._gradients.accessed(tracked, site, None)
 
     def _written(self, access: Access, tracked: TrackedParameter, frame: FrameType) -> None:
@@ -270,14 +271,22 @@ class Monitor:
         if not is_recorded and self._routine.accessed(site):
             if self._pass is None:
                 self._inspect()
-            elif not self.run.is_inspecting:
-                self._unseen(access, site)
+            elif access is Access.GRADIENT and not self.run.is_inspecting:
+                self._note_late(tracked, site)
         if access is Access.GRADIENT:
             self._gradients.accessed(tracked, site, self._pass)
         elif self.run.is_inspecting:
             self._weights.accessed(tracked, site, writes=is_recorded)
         else:
             self._weights.accessed_quietly(site)
+
+    def _note_late(self, tracked: TrackedParameter, site: CallSite) -> None:
+        """A new line has come up inside a quiet pass, which is too late to hook its nodes."""
+        node, tensor = loop_nodes.running_node(), tracked.tensor()
+        if tensor is None or id(getattr(node, "variable", None)) != id(tensor):
+            self._unseen(Access.GRADIENT, site)
+        elif tracked not in self._late:
+            self._late[tracked] = site, snapshots.take(loop_nodes.gradient_of(tensor))
 
     # Backward passes
 
@@ -306,13 +315,25 @@ class Monitor:
 
     def transform(self, call: TransformCall, frame: FrameType) -> Any:
         self._end_if_done()
-        if self._is_by_hand() and call.run_plainly is not None and self._audits.is_recording:
-            return call.run_plainly()
+        if call.run_plainly is not None and self._audits.is_recording and not self._is_in_forward():
+            return call.run_plainly(functools.partial(self._safely, self._alias))
         result = call.run()
+        self._gradients.has_unseen_source |= call.run_plainly is not None
         if self._is_by_hand() and self._claim(frame):
             with self._working():
                 self._end_step(is_by_hand=True)
         return result
+
+    def _is_in_forward(self) -> bool:
+        """Whether a transform is a part of a larger forward pass, or of a custom function's."""
+        return not self._is_by_hand() and (self._audits.has_graph or not torch.is_grad_enabled())
+
+    def _alias(self, leaf: Tensor, original: Tensor) -> None:
+        """A transform is given a detached parameter, and `leaf` stands for that."""
+        memory = loop_nodes.storage_of(original), original.storage_offset(), original.shape
+        for _, tensor in alive(self.run.optimizers.owners()):
+            if (loop_nodes.storage_of(tensor), tensor.storage_offset(), tensor.shape) == memory:
+                self.run.parameters.alias(leaf, tensor)
 
     def _begin_pass(
         self, call: BackwardCall, frame: FrameType
@@ -320,9 +341,12 @@ class Monitor:
         """Walk the graph, unless this call is a part of the forward pass."""
         run, site = self.run, self._sites.at(frame)
         if loop_nodes.in_transform():
-            if not self._audited or not self._is_by_hand():
-                run.findings.skip(_TRANSFORM, site.location)
-            self._is_step_open = True
+            # With an optimizer, the result goes into a later loss, and is audited as a part of it.
+            # If it goes straight into `.grad` instead, that is noticed there.
+            if self._is_by_hand():
+                self._is_step_open = True
+                if not self._audited:
+                    run.findings.skip(_TRANSFORM, site.location)
             return None
         if not all(isinstance(root, Tensor) for root in call.roots):
             run.findings.skip("a backward pass that starts from an edge", site.location)
@@ -337,7 +361,9 @@ class Monitor:
         graph = self._walk(call)
         reaches = graph.layout.first_uses
         if call.inputs:
-            has_model = any(run.optimizers) or any(p.is_trainable for p in reaches)
+            # The gradient of an input, as for an attack, is data. One that stops short of the model
+            # may be carried on by hand.
+            has_model = any(parameter.is_trainable for parameter in reaches)
             if has_model and not call.accumulates and not any(p.is_trainable for p in asked):
                 return None
             reaches = {parameter: reaches[parameter] for parameter in asked if parameter in reaches}
@@ -397,8 +423,8 @@ class Monitor:
     def _run_pass(self, call: BackwardCall, done: BackwardPass, graph: Graph) -> Any:
         run, audits = self.run, self._audits
         judged = self._safely(audits.prepare, call, done, graph)
-        backward = functools.partial(self._call_backward, call, done, graph, judged is not None)
         collectives = distributed.collectives_started() if run.is_inspecting else 0
+        backward = functools.partial(self._call_backward, call, done, graph)
         if judged is not None:
             result = audits.audit(call, done, judged, backward)
             self._safely(audits.guard_gradients, done.reaches)
@@ -406,7 +432,7 @@ class Monitor:
             was_recording = audits.is_recording
             self._safely(audits.pause)
             try:
-                result = backward()
+                result = backward(None)
             finally:
                 if was_recording:
                     self._safely(audits.resume)
@@ -418,13 +444,13 @@ class Monitor:
         return result
 
     def _call_backward(
-        self, call: BackwardCall, done: BackwardPass, graph: Graph, is_recorded: bool
+        self, call: BackwardCall, done: BackwardPass, graph: Graph, forward: RecordedForward | None
     ) -> Any:
         with contextlib.ExitStack() as hooks:
             self._join = functools.partial(self._reach, done, set(), hooks)
             if self.run.is_inspecting and call.accumulates:
                 self._safely(self._join, graph)
-            self._emit(events.BeforeBackward(done, call, graph, is_recorded, hooks))
+            self._emit(events.BeforeBackward(done, call, graph, forward, hooks))
             self._pass, self.is_muted = done, False
             self._overhead += time.perf_counter()
             try:
@@ -464,6 +490,10 @@ class Monitor:
         is_reduced = run.is_inspecting and collectives != distributed.collectives_started()
         self._gradients.after_backward(done, is_inspected=run.is_inspecting, is_reduced=is_reduced)
         self._weights.after_backward()
+        if late := self._late:
+            self._late = {}
+            self._inspect()
+            self._gradients.insert(done, late)
         for optimizer in run.optimizers:
             self._routine.mark(optimizer, Access.GRADIENT)
 

@@ -61,6 +61,8 @@ def assign(parameters: Parameters) -> None:
             if (tracked := parameters.find(id(tensor))) in unnamed and tracked is not None:
                 owners.setdefault(tracked, (root, name))
 
+    for root in {id(root): root for root, _ in owners.values()}.values():
+        parameters.note_model(root)
     taken = {tracked.name for tracked in parameters if tracked.name}
     counts = Counter([*taken, *(name for _, name in owners.values())])
     clashing = {id(root) for root, name in owners.values() if counts[name] > 1}
@@ -71,6 +73,9 @@ def assign(parameters: Parameters) -> None:
         prefix = variables.get(id(root), type(root).__name__)
         tracked.name = _unique(f"{prefix}.{name}" if id(root) in clashing else name, taken)
         tracked.in_module = True
+        tracked.is_input |= not tracked.is_trainable and any(
+            b is tracked.tensor() for b in root.buffers()
+        )
     for tracked in unnamed - owners.keys():
         name = variables.get(id(tracked.tensor()), f"tensor{list(tracked.shape)}")
         tracked.name = _unique(name, taken)
@@ -109,9 +114,17 @@ def _tensors(root: Module) -> Iterator[tuple[str, Tensor]]:
         for name, value in _contents(public):
             full = _plain(f"{path}.{name}".lstrip("."))
             if issubclass(type(value), Tensor):
-                yield full, value
+                yield full, _cast_from(value)
             elif issubclass(type(value), Module):
                 yield from ((f"{full}.{inner}", p) for inner, p in value.named_parameters())
+
+
+def _cast_from(tensor: Tensor) -> Tensor:
+    """The leaf behind `nn.Parameter(...).to(device)`, which is a copy that no module registers."""
+    node = tensor.grad_fn
+    while node is not None and len(node.next_functions) == 1:
+        node = node.next_functions[0][0]
+    return getattr(node, "variable", tensor)
 
 
 def _plain(name: str) -> str:

@@ -3,11 +3,11 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -31,7 +31,7 @@ class TrackedParameter:
     """Whether a module holds it, as a parameter or as a plain attribute."""
     in_optimizer: bool = False
     is_input: bool = False
-    """Whether the forward pass differentiates by it, as it does by the points of a PDE."""
+    """Whether it is data: a buffer, or what forward differentiates by, as the points of a PDE."""
     origin: Trace = ()
     """Where the last audited forward pass first used it."""
 
@@ -53,6 +53,8 @@ class Parameters:
         self._stand_ins: dict[int, weakref.ref[Tensor]] = {}
         self.find = self._by_id.get
         """The tracked parameter for a tensor's `id`, if it has one."""
+        self.on_model_deleted: Callable[[object], None] = lambda _: None
+        self._models: list[weakref.ref[Module]] = []
 
     def __iter__(self) -> Iterator[TrackedParameter]:
         return iter(list(self._by_id.values()))
@@ -64,6 +66,11 @@ class Parameters:
             found = TrackedParameter(self._reference(tensor), shape, is_parameter)
             self._by_id[id(tensor)] = found
         return found
+
+    def note_model(self, model: Module) -> None:
+        """Have `on_model_deleted` called when this one is."""
+        self._models = [known for known in self._models if known() not in (None, model)]
+        self._models.append(weakref.ref(model, self.on_model_deleted))
 
     def alias(self, stand_in: Tensor, tensor: Tensor) -> None:
         """Count a gradient for `stand_in`, a leaf of the graph, as one for `tensor`."""

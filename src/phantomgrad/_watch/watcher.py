@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from types import TracebackType
@@ -30,7 +31,9 @@ class Watcher:
     def __init__(
         self, model: "_audit.Model | None", options: Options, settings: _settings.Settings
     ) -> None:
-        self._named = _named(model)
+        # A watch must not be what keeps a model alive.
+        self._module = weakref.ref(model) if isinstance(model, Module) else lambda: None
+        self._named = {} if isinstance(model, Module) else _named(model)
         self._options, self._settings = options, settings
         self._monitor: Monitor | None = None
         self._outer: Monitor | None = None
@@ -52,10 +55,13 @@ class Watcher:
             self._outer.suspend()
         # Under `phantomgrad run` the command prints the findings, once.
         monitor = Monitor(self._options, self._settings, _ignore if self._outer else _announce)
-        for name, tensor in self._named.items():
+        if (module := self._module()) is not None:
+            monitor.run.parameters.note_model(module)
+        named = self._named if module is None else _named(module)
+        for name, tensor in named.items():
             tracked = monitor.run.parameters.of(tensor)
             tracked.name, tracked.in_module, tracked.is_parameter = name, True, True
-        for optimizer in _optimizers(self._named):
+        for optimizer in _optimizers(named):
             monitor.run.optimizers.of(optimizer)
         if distributed.has_process_group():
             for wrapper in names.instances(DistributedDataParallel):

@@ -71,11 +71,13 @@ class AuditFindings(LoopRule):
             # The gradients were cut off altogether, or come through copies.
             applied = [done for done in self._unapplied if done.applied_from is None] or [latest]
             moved |= {p for done in applied for p in done.reaches if not p.in_optimizer}
+        # A pass that stops at a detached input may be carried on by hand, as in a pipeline.
+        heads = [d for d in self._unapplied if not any(p.is_trainable for p in d.reaches)]
+        applied = sorted({*heads, *applied}, key=lambda done: done.serial)
         for place, done in enumerate(applied):
-            # A pass that stops at a detached input may be carried on by hand, as in a pipeline.
             later = applied[place + 1 :] if done.layout.has_inputs else []
             carried = {p for other in later for p in other.reaches} - done.reaches.keys()
-            self._judge(done, moved - carried)
+            self._judge(done, moved & carried if done in heads and later else moved, carried)
 
     @handles(StepEnded, Closed)
     def judge_without_optimizer(self, event: StepEnded | Closed) -> None:
@@ -95,13 +97,21 @@ class AuditFindings(LoopRule):
             if self.run.is_inspecting:
                 self._reached.update(done.reaches)
 
-    def _judge(self, done: BackwardPass, moved: Set[TrackedParameter]) -> None:
+    def _judge(
+        self,
+        done: BackwardPass,
+        moved: Set[TrackedParameter],
+        carried: Set[TrackedParameter] = frozenset(),
+    ) -> None:
         if (report := done.audit) is None:
             return
         by_name = {parameter.name: parameter for parameter in moved if parameter.name}
         found = {}
         for finding in report.findings:
-            affected = tuple(a for a in finding.affected if a.name in by_name)
+            excused = carried if finding.rule == "stop-gradient" else ()
+            affected = tuple(
+                a for a in finding.affected if a.name in by_name and by_name[a.name] not in excused
+            )
             if affected or not finding.affected:
                 found[identity(finding)] = replace(finding, affected=affected, step=done.step)
         reached = [parameter for parameter in done.reaches if parameter.name in by_name]

@@ -158,12 +158,8 @@ class GradientEdit(LoopRule):
         self._window = step.applied or self._window
 
     def _check_edits(self, step: OptimizerStep, edits: Sequence[Edit]) -> None:
-        # An overflow says nothing about the line that meets it.
-        edits = [
-            replace(edit, changes=finite)
-            for edit in edits
-            if (finite := {p: c for p, c in edit.changes.items() if math.isfinite(c.before)})
-        ]
+        # An overflow says nothing about the line that meets it: one infinite norm clips all to 0.
+        edits = [e for e in edits if all(math.isfinite(c.before) for c in e.changes.values())]
         losses = _Losses.of(step)
         kinds = [self._kind(edit, losses) for edit in edits]
         for index, (edit, kind) in enumerate(zip(edits, kinds, strict=True)):

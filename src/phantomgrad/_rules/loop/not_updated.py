@@ -333,7 +333,11 @@ class NotUpdated(LoopRule):
         if parameter.is_trainable:
             return bool(self._last or parameter.in_optimizer or not done.layout.has_inputs)
         is_kept = parameter.in_module or parameter.shape in ((), (1,))
-        return self._last is not None and is_kept and parameter not in self._addends
+        return (
+            self._last is not None
+            and is_kept
+            and not (parameter.is_input or parameter in self._addends)
+        )
 
     def _trains_inputs(self, done: BackwardPass) -> bool:
         """Whether only what goes into the model is optimized, as in style transfer or inversion."""

@@ -31,6 +31,8 @@ class _Series:
 
     first: int
     last: int = -1
+    strongest: float = 0.0
+    """The largest norm that its gradient has had."""
     readings: deque[tuple[float, float]] = field(
         default_factory=functools.partial(deque, maxlen=_READINGS)
     )
@@ -68,8 +70,20 @@ class SilentTerm(LoopRule):
             series.weights = now
             if expected or not series.readings:
                 series.readings.append((term.value, expected))
-            if not self.run.findings.covers([self.run.name(parameter) for parameter in pushed]):
+            # A loss that has been fitted reads 0 too, but its gradient has died away with it.
+            series.strongest = max(series.strongest, term.norm)
+            is_fitted = term.norm < _RESPONSE * series.strongest
+            if not is_fitted and not self._is_explained(term, set(map(self.run.name, pushed))):
                 self._judge(term, pushed, series)
+
+    def _is_explained(self, term: Term, names: set[str]) -> bool:
+        """An accepted finding explains only its own term, so that it hides no other."""
+        return self.run.findings.covers(names) or any(
+            names == set(finding.params)
+            or any((f.file, f.line) == (term.file, term.line) for f in finding.location.frames)
+            for finding in self.run.findings.findings()
+            if finding.accepted is not None
+        )
 
     def _judge(self, term: Term, pushed: dict[TrackedParameter, float], series: _Series) -> None:
         # A value that is steady and not zero is no sign: an honest term at equilibrium has one.

@@ -8,9 +8,9 @@ renormalising are findings too, until you accept them.
 
 A change that is undone before the next step is no finding: an average swapped in for evaluation,
 or a perturbation as in SAM. Neither is a change to an averaged or target copy, or one that an
-optimizer's own methods make. Weight decay by hand, averaging across ranks, and loading a
-checkpoint are notes. A load counts as a checkpoint unless it is an average of this run's weights,
-or keeps bringing in values that the run never had.
+optimizer's own methods make. Weight decay by hand, averaging across ranks, an embedding's
+`max_norm` and loading a checkpoint are notes. A load counts as a checkpoint unless it is an average
+of this run's weights, or keeps bringing in values that the run never had.
 
 ## Why it matters
 
@@ -60,6 +60,7 @@ for x in torch.randn(5, 8, 4):
 
 import enum
 import functools
+import math
 from collections import Counter, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -92,8 +93,12 @@ class _Origin(enum.StrEnum):
 
 @dataclass(eq=False)
 class _Past:
-    """A few elements of one weight: at the start, in the latest steps, and when it was saved."""
+    """A few elements of one weight: at the start, in the latest steps, and when it was saved.
 
+    That is enough to tell a checkpoint of this run from other values.
+    """
+
+    parameter: TrackedParameter
     first: Snapshot
     recent: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_RECENT))
     saved: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_SAVED))
@@ -115,9 +120,7 @@ class WeightEdit(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._pasts: WeakKeyDictionary[TrackedOptimizer, dict[TrackedParameter, _Past]]
-        self._pasts = WeakKeyDictionary()
-        """An optimizer's first and last weight are enough to recognise a checkpoint of this run."""
+        self._pasts: WeakKeyDictionary[TrackedOptimizer, _Past | None] = WeakKeyDictionary()
         self._loads: Counter[Hashable] = Counter()
 
     @handles(BeforeStep)
@@ -125,9 +128,11 @@ class WeightEdit(LoopRule):
         step, found = event.step, event.step.inspection
         if step.tracked not in self._pasts:
             moved = [p for p in step.parameters if any(p in done.reaches for done in step.applied)]
-            chosen = [p for p in moved if p.shape] or moved or list(step.parameters)
-            firsts = {p: _glance(p) for p in (*chosen[:1], *chosen[-1:])}
-            self._pasts[step.tracked] = {p: _Past(first) for p, first in firsts.items() if first}
+            chosen = max(
+                moved, key=lambda p: (math.prod(p.shape) >= _ELEMENTS, -p.order), default=None
+            )
+            first = _glance(chosen) if chosen else None
+            self._pasts[step.tracked] = _Past(chosen, first) if chosen and first else None
         if found is not None:
             self.run.prove(Link.WEIGHTS, found.followed)
             for edit in found.weight_edits:
@@ -136,15 +141,14 @@ class WeightEdit(LoopRule):
 
     @handles(AfterStep)
     def remember(self, event: AfterStep) -> None:
-        for parameter, past in self._pasts.get(event.step.tracked, {}).items():
-            past.recent.extend(filter(None, [_glance(parameter)]))
+        if (past := self._pasts.get(event.step.tracked)) and (now := _glance(past.parameter)):
+            past.recent.append(now)
 
     @handles(StateSaved)
     def remember_checkpoint(self, _event: StateSaved) -> None:
-        for pasts in self._pasts.values():
-            for past in pasts.values():
-                if past.recent and not (past.saved and past.saved[-1] is past.recent[-1]):
-                    past.saved.append(past.recent[-1])
+        for past in self._pasts.values():
+            if past and past.recent and not (past.saved and past.saved[-1] is past.recent[-1]):
+                past.saved.append(past.recent[-1])
 
     def _judge(self, edit: Edit, step: OptimizerStep) -> Finding:
         """A note for ordinary practice, and a warning for any other edit."""
@@ -180,13 +184,11 @@ class WeightEdit(LoopRule):
 
     def _origin(self, edit: Edit, optimizer: TrackedOptimizer) -> tuple[_Origin, Hashable]:
         """Where the new values come from and, if the run has had them before, which they are."""
-        pasts = self._pasts[optimizer]
-        glances = {p: now for p in pasts if p in edit.changes and (now := _glance(p))}
-        origins = {pasts[parameter].origin(now) for parameter, now in glances.items()}
-        if origins == {_Origin.EARLIER}:
-            return _Origin.EARLIER, tuple(now.sample.tobytes() for now in glances.values())
-        is_average = origins and _Origin.FOREIGN not in origins
-        return _Origin.AVERAGE if is_average else _Origin.FOREIGN, None
+        past = self._pasts[optimizer]
+        if not (past and past.parameter in edit.changes and (now := _glance(past.parameter))):
+            return _Origin.FOREIGN, None
+        origin = past.origin(now)
+        return origin, now.sample.tobytes() if origin is _Origin.EARLIER else None
 
 
 def _glance(parameter: TrackedParameter) -> Snapshot | None:
@@ -199,6 +201,8 @@ def _practice(edit: Edit, origin: _Origin, times: int) -> str | None:
     shrinks = all(_STRONGEST_DECAY <= (c.factor or 0) < 1 for c in edit.changes.values())
     if shrinks and not edit.in_stages:
         return "weight decay is applied outside the optimizer"
+    if edit.site and edit.site.calls("torch.nn.functional", "embedding", "embedding_bag"):
+        return "an embedding renormalises the rows that it looks up"
     if edit.across_ranks:
         return "weights are combined across ranks"
     if times > _MOST_LOADS:

@@ -1,0 +1,260 @@
+"""A parameter is in an optimizer, and never gets a gradient.
+
+## What it detects
+
+For as long as the run has lasted, a parameter's gradient has been None or exactly 0, and
+
+- gradient arrives at a clamp, a rounding or a ReLU above it, and none gets through;
+- the loss depends on it only through a comparison or an index, such as an `argmax`; or
+- the forward pass reaches into its module for another weight, and never calls the module. That is
+  what attention does to an adapter on its output projection.
+
+Any other parameter without a gradient, such as a head that this task does not use or an expert
+that nothing was routed to, is a note. If a gradient does come, the finding is withdrawn.
+
+## Why it matters
+
+It is counted among the trainable parameters, and keeps its first values. The rest of the model
+learns around it, so the loss falls and nothing looks wrong.
+
+## Example
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+model.log_scale = torch.nn.Parameter(torch.tensor(5.0))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+for x in torch.randn(5, 8, 4):
+    optimizer.zero_grad()
+    (model(x) * model.log_scale.clamp(max=4.6).exp()).square().mean().backward()
+    optimizer.step()
+```
+
+## Fix
+
+Start it where the operation has a slope, or use a smooth one. Freeze what is not meant to train.
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+model.log_scale = torch.nn.Parameter(torch.tensor(2.0))
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-5)
+for x in torch.randn(5, 8, 4):
+    optimizer.zero_grad()
+    (model(x) * model.log_scale.clamp(max=4.6).exp()).square().mean().backward()
+    optimizer.step()
+```
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor
+from torch.nn import Module
+
+from phantomgrad._frames import Trace, locate
+from phantomgrad._report.model import Finding
+from phantomgrad._report.wording import count
+from phantomgrad._torch.loop_nodes import LEAF, Node, gradient_of, number_of
+from phantomgrad._watch import graph as graphs
+from phantomgrad._watch import names, snapshots
+from phantomgrad._watch.events import BeforeBackward, BeforeStep, RecordedForward
+from phantomgrad._watch.parameters import TrackedParameter, alive
+from phantomgrad._watch.rule import Link, LoopRule, Priority, Run, handles
+
+_FEWEST_STEPS = 3
+_FLAT = ("Clamp", "ClampMin", "ClampMax", "Hardtanh", "Maximum", "Minimum", "Relu")
+_STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+
+
+@dataclass(frozen=True)
+class _Cause:
+    trace: Trace
+    message: str
+    label: str
+    help: str
+
+
+@dataclass
+class _Idle:
+    """A parameter that has had no gradient in any inspected step."""
+
+    steps: int = 0
+    is_examined: bool = False
+    cause: _Cause | None = None
+
+
+class NoGradient(LoopRule):
+    link = Link.UPDATE
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._fed: WeakSet[TrackedParameter] = WeakSet()
+        self._idle: WeakKeyDictionary[TrackedParameter, _Idle] = WeakKeyDictionary()
+        self._reported: dict[_Cause | Trace, list[TrackedParameter]] = {}
+
+    @handles(BeforeStep)
+    def count_steps(self, event: BeforeStep) -> None:
+        step, found = event.step, event.step.inspection
+        if found is None or not step.applied:
+            return
+        for parameter, tensor in alive(p for p in step.parameters if p not in self._fed):
+            gradient = found.gradients.get(parameter)
+            is_unreadable = gradient is None and gradient_of(tensor) is not None
+            # One that was reached and has no `.grad` has lost it, which is another rule's matter.
+            is_lost = gradient is None and any(parameter in done.reaches for done in step.applied)
+            if snapshots.norm(gradient) or is_unreadable or is_lost or not tensor.requires_grad:
+                self._fed.add(parameter)
+                self._idle.pop(parameter, None)
+            else:
+                self._idle.setdefault(parameter, _Idle()).steps += 1
+        if any(not idle.is_examined and idle.steps > 1 for idle in self._idle.values()):
+            self.run.request_audit(self.name, Priority.ORDINARY)
+        self._report()
+
+    @handles(BeforeBackward)
+    def find_causes(self, event: BeforeBackward) -> None:
+        idle = {p: state for p, state in self._idle.items() if not state.is_examined}
+        if event.forward is None or not idle:
+            return
+        for state in idle.values():
+            state.is_examined = state.steps > 1
+        if not idle.keys().isdisjoint(event.backward.reaches):
+            for node in event.graph.of_operation(*_FLAT, *_STEPS):
+                trace = self.run.site_of_node(number_of(node)) or event.backward.site.trace
+                notice = functools.partial(self._notice, node, trace, idle)
+                event.hooks.callback(node.register_hook(notice).remove)
+        unreached = {
+            id(tensor): idle[parameter]
+            for parameter, tensor in alive(idle.keys() - event.backward.reaches.keys())
+        }
+        if any(state.is_examined for state in unreached.values()):
+            for tensor, cause in (*_bypassed(event.forward), *_compared(event.forward)):
+                unreached.get(id(tensor), _Idle()).cause = cause
+
+    def _notice(
+        self, node: Node, trace: Trace, idle: dict[TrackedParameter, _Idle], passed: Any, given: Any
+    ) -> None:
+        arrived = snapshots.take(given[0])
+        edges = [
+            (child, snapshots.take(gradient))
+            for (child, _), gradient in zip(node.next_functions, passed, strict=False)
+            if child is not None
+        ]
+        name = graphs.operation(node)
+        behind = [
+            (gradient, [self.run.parameters.of(n.variable) for n in leaves if type(n) is LEAF])
+            for child, gradient in edges
+            for leaves in [graphs.beneath(child)]
+        ]
+        cause = _Cause(
+            trace,
+            "gradient arrives at this operation, and none ever reaches the parameters behind it",
+            "its derivative is 0 everywhere" if name in _STEPS else "every element is cut off here",
+            "use a straight-through estimator or a smooth stand-in"
+            if name in _STEPS
+            else "start the parameters inside the range that gets through, or use a smooth curve",
+        )
+
+        def judge() -> None:
+            for gradient, parameters in behind if snapshots.norm(arrived) else ():
+                for state in filter(None, map(idle.get, parameters)):
+                    state.cause = state.cause if snapshots.norm(gradient) else cause
+
+        self.run.defer(judge)
+
+    def _report(self) -> None:
+        findings, owners = self.run.findings, self.run.optimizers.owners()
+        explained = {
+            n
+            for f in findings.findings()
+            if f.rule != self.name and f.severity != "note"
+            for n in f.params
+        }
+        groups: dict[_Cause | Trace, list[TrackedParameter]] = defaultdict(list)
+        for parameter, idle in self._idle.items():
+            if (
+                idle.steps >= _FEWEST_STEPS
+                and parameter in owners
+                and parameter.name not in explained
+            ):
+                groups[idle.cause or owners[parameter].built].append(parameter)
+        for key, parameters in self._reported.items():
+            if groups.get(key) != parameters:
+                findings.withdraw((self.name, key))
+        self._reported = groups
+        for key, parameters in groups.items():
+            cause = key if isinstance(key, _Cause) else None
+            steps = count(self._idle[parameters[0]].steps, "inspected step")
+            finding = Finding(
+                rule=self.name,
+                severity="warning" if cause else "note",
+                location=locate(key.trace if isinstance(key, _Cause) else key),
+                message=cause.message if cause else "parameters in the optimizer get no gradient",
+                label=cause.label if cause else "",
+                why="an optimizer can only follow a gradient, so they keep their first values",
+                proof=f"their gradient was None or 0 in each of {steps}",
+                help=cause.help if cause else "",
+                affected=self.run.listed(parameters),
+            )
+            findings.suspect((self.name, key), finding)
+
+
+def _compared(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:
+    """The parameters on which the loss depends only through comparisons and indices."""
+    if (tape := forward.tape()) is None:
+        return
+    roots = [value for value, _ in tape.roots]
+    seen = set(tape.upstream(roots))
+    for entry in reversed(tape.upstream(roots, masks=True)):
+        sources = [value for value in entry.call.inputs if value.tracked]
+        if entry not in seen and sources and not any(value.live for value in entry.results):
+            cause = _Cause(
+                entry.trace,
+                "the loss depends on parameters only through this operation, which has no gradient",
+                "its result is a mask or an index",
+                "let the loss depend on them smoothly too, as a router's does on its probabilities",
+            )
+            inputs = (value for above in tape.upstream(sources) for value in above.call.inputs)
+            yield from ((v.leaf, cause) for v in (*sources, *inputs) if v.leaf is not None)
+
+
+def _bypassed(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:
+    """The unread parameters of each module that is never entered, though a weight in it is read."""
+    for module in names.instances(Module):
+        if "_modules" not in vars(module) or type(module).forward is Module.forward:
+            continue
+        parameters = list(module.parameters())
+        reads = [trace for p in parameters if (trace := forward.first_reads.get(id(p)))]
+        # Code that uses a layer's own trained weight, and not its bias, has no use for the bias.
+        own_trained = (p for p in module.parameters(recurse=False) if p.requires_grad)
+        if len(reads) in (0, len(parameters)) or any(
+            id(p) in forward.first_reads for p in own_trained
+        ):
+            continue
+        kinds = {kind for inner in module.modules() for kind in type(inner).__mro__}
+        own = {kind.__qualname__ for kind in kinds - set(Module.__mro__)}
+        callers = ({code.co_qualname.split(".")[0] for code, _, _ in trace} for trace in reads)
+        if all(map(own.isdisjoint, callers)) and not _is_shared(module, forward):
+            cause = _Cause(
+                reads[0],
+                f"the forward pass takes a weight out of `{type(module).__name__}`, and never "
+                "calls it, so its other parameters get no gradient",
+                "this reads the weight directly",
+                "have its `weight` include what it adds, or adapt the module that is called",
+            )
+            yield from ((p, cause) for p in parameters if id(p) not in forward.first_reads)
+
+
+def _is_shared(module: Module, forward: RecordedForward) -> bool:
+    """Whether a weight that was read also belongs to a module outside, as a tied one does."""
+    inside = set(map(id, module.modules()))
+    read = {id(p) for p in module.parameters()} & forward.first_reads.keys()
+    others = (m for m in names.instances(Module) if id(m) not in inside and "_modules" in vars(m))
+    return any(id(p) in read for other in others for p in other.parameters(recurse=False))
