@@ -54,6 +54,20 @@ def test_a_term_that_wakes_for_one_step_is_unchecked_with_its_step():
     assert [(entry.step, "woke" in entry.reason) for entry in report.unchecked] == [(20, True)]
 
 
+def test_a_term_that_wakes_in_a_late_microbatch_is_audited_there():
+    def accumulate():
+        optimizer = sgd(model := mlp())
+        for index, batch in enumerate(batches(60)):
+            is_awake = index > 40 and index % 4 == 3
+            (loss_of(model, batch) / 4 + is_awake * phantom(model[0].weight[:2, :2])).backward()
+            if index % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    assert [(f.rule, f.step) for f in alarms(watched(accumulate))] == [("rounding", 11)]
+
+
 def test_every_step_is_audited_on_request():
     report = watched(train, 9, phantom_when(lambda step: step == 6), every=1)
     assert report.timeline.audited == tuple(range(9))

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
@@ -27,7 +27,7 @@ from phantomgrad._watch.events import BackwardPass, RecordedForward
 from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Run
-from phantomgrad._watch.sites import goes_through
+from phantomgrad._watch.sites import CallSite, goes_through
 
 OnWrite = Callable[[Access, TrackedParameter, FrameType], None]
 _Line = tuple[str | None, int | None]
@@ -227,8 +227,11 @@ class Audits:
         self._limits = _Limits(float("inf"), restarts=True) if is_exhaustive else _Limits()
         self.is_wanted = True
         """Whether this step is to be audited."""
-        self.is_requested = False
-        """Whether a rule has asked for it, perhaps for the sake of a late microbatch."""
+        self.requested: Set[int] = frozenset()
+        """The places in the step of the passes that rules have asked for."""
+        self._sites: set[CallSite] = set()
+        self._last_sites: set[CallSite] | None = None
+        """The lines that have started passes in this step, and in the last."""
         self._in_this_step: set[object] = set()
         self._cost = 0.0
         run.parameters.on_model_deleted = self.release
@@ -266,10 +269,10 @@ class Audits:
 
         The garbage collector may call this anywhere, so it does nothing in the auditor's own code.
         """
-        is_idle = self.is_recording and not self.has_graph and loop_nodes.is_between_operations()
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-        if is_idle and not any(is_auditor_file(frame.f_code.co_filename) for frame in frames):
-            self.start()
+        if self.is_recording and not self.has_graph and loop_nodes.is_between_operations():
+            _, *callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            if not any(is_auditor_file(frame.f_code.co_filename) for frame in callers):
+                self.start()
 
     def pause(self) -> None:
         if self._recording is not None:
@@ -298,13 +301,16 @@ class Audits:
     ) -> dict[str, Tensor] | None:
         """The tensors to judge a pass on, by name. None if it is not to be audited."""
         recording, run = self._recording, self._run
+        self._sites.add(coming.site)
         if recording is None or not recording.is_running:
             return None
         if any(r.grad_fn and number_of(r.grad_fn) < recording.first for r in call.roots):
             return None
         # The first microbatch from a line stands for the others.
-        if not self._is_exhaustive and (coming.layout.shape, coming.site) in self._in_this_step:
-            if not self.is_requested:
+        is_asked_for = self._is_exhaustive or coming.place in self.requested
+        if not is_asked_for and (coming.layout.shape, coming.site) in self._in_this_step:
+            has_all_lines = self._last_sites is not None and self._last_sites <= self._sites
+            if has_all_lines and coming.place > max(self.requested, default=0):
                 self.stop()
             return None
         self._in_this_step.add((coming.layout.shape, coming.site))
@@ -371,4 +377,5 @@ class Audits:
             self._limits = _Limits(*grown, limits.restarts)
         self.stop()
         cost, self._cost, self._in_this_step = self._cost, 0.0, set()
+        self._last_sites, self._sites = self._sites, set()
         return was_audited, cost

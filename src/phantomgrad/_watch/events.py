@@ -30,6 +30,8 @@ class BackwardPass:
 
     serial: int
     step: int
+    place: int
+    """How many passes came before it in its step."""
     site: CallSite
     layout: Layout
     reaches: Mapping[TrackedParameter, int]

@@ -123,7 +123,7 @@ class Monitor:
                 self._handlers[event].append(handler)
 
         self._thread: threading.Thread | None = None
-        self._passes = 0
+        self._passes, self._first_pass = 0, 1
         self._pass: BackwardPass | None = None
         self._join: Callable[[Graph], None] = lambda _: None
         self._step: tuple[OptimizerStep, FrameType] | None = None
@@ -371,6 +371,7 @@ class Monitor:
         coming = BackwardPass(
             serial=self._passes,
             step=run.step,
+            place=self._passes - self._first_pass,
             site=site,
             layout=graph.layout,
             reaches=reaches,
@@ -638,7 +639,7 @@ class Monitor:
 
         requests, run.requests = run.requests, Requests()
         audits.is_wanted = scheduler.audits(run.step, requests)
-        audits.is_requested = bool(requests.audits)
+        audits.requested, self._first_pass = requests.passes, self._passes + 1
         # A new line may have changed weights whose optimizer has its turn in the next step.
         was_new = self._routine.end_step()
         inspects = (

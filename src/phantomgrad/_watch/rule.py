@@ -46,6 +46,8 @@ class Requests:
     """What rules have asked of the next step. The scheduler decides."""
 
     audits: dict[Hashable, Priority] = field(default_factory=dict)
+    passes: set[int] = field(default_factory=set)
+    """The places of passes to audit, although an earlier one from their line stands for them."""
     inspection: bool = False
     no_audit: bool = False
 

@@ -34,6 +34,7 @@ class _Pending:
     """Something that no audit has covered."""
 
     last: int
+    place: int
     period: int = 0
 
 
@@ -47,7 +48,8 @@ class NewGraphs(LoopRule):
         self._zero_edges: dict[int, list[_Edge]] = {}
         """For each shape, the edges that every audit found without gradient."""
         self._survey: dict[_Edge, list[snapshots.Snapshot | None]] = {}
-        self._flows: dict[tuple[int, _Edge], tuple[BackwardPass, Tensor]] = {}
+        self._flows: dict[tuple[int, _Edge, int], tuple[BackwardPass, Tensor]] = {}
+        """What has passed those edges since it was last read, by the place of its pass."""
 
     @handles(BeforeBackward)
     def hook_edges(self, event: BeforeBackward) -> None:
@@ -91,10 +93,11 @@ class NewGraphs(LoopRule):
         ]
         for key, done, flow in read:
             if snapshots.norm(flow) and key[1] in self._zero_edges.get(key[0], ()):
-                self._note_pending(key, _WOKEN, done)
+                self._note_pending(key[:2], _WOKEN, done)
         for reason, pending in self._pending.items():
             if self.run.step + 1 in (pending.last + 1, pending.last + pending.period):
                 self.run.request_audit(reason)
+                self.run.requests.passes.add(pending.place)
 
     def _cover(self, layout: Layout) -> None:
         self._edges |= layout.edges
@@ -120,9 +123,10 @@ class NewGraphs(LoopRule):
     def _note_pending(self, key: Hashable, reason: str, done: BackwardPass) -> None:
         step = self.run.step
         if (pending := self._pending.get(key)) is not None:
+            pending.place = done.place if step > pending.last else pending.place
             pending.period, pending.last = step - pending.last or pending.period, step
         elif len(self._pending) < _MOST_PENDING:
-            self._pending[key] = _Pending(step)
+            self._pending[key] = _Pending(step, done.place)
             self.run.findings.skip(reason, done.location, step=done.step, key=key)
         else:
             self.run.findings.skip("no audit covered further new graphs, from this step on")
@@ -136,7 +140,9 @@ class NewGraphs(LoopRule):
 
     def _notice(self, done: BackwardPass, edge: _Edge, gradients: Any, _incoming: Any) -> None:
         if edge[2] < len(gradients) and (flow := _flow(gradients[edge[2]])) is not None:
-            first, earlier = self._flows.get(key := (done.layout.shape, edge), (done, None))
+            first, earlier = self._flows.get(
+                key := (done.layout.shape, edge, done.place), (done, None)
+            )
             with unseen():
                 self._flows[key] = first, flow if earlier is None else flow + earlier
 
