@@ -2,7 +2,9 @@
 
 import ast
 import functools
+import itertools
 import linecache
+from typing import NamedTuple
 
 from phantomgrad._frames import Site, span_of
 
@@ -60,3 +62,38 @@ def function_at(site: Site) -> ast.AST | None:
 def contains(outer: Site, inner: Site) -> bool:
     """Whether one site's expression is part of another's."""
     return (expression := expression_at(outer)) is not None and expression in enclosing(inner)
+
+
+class Summand(NamedTuple):
+    """An expression's part in a sum."""
+
+    whole: ast.AST
+    """The outermost arithmetic around it, or the `+=` that this goes into."""
+    factor: float
+    is_exact: bool
+    """False if variables multiply it too."""
+
+
+def sum_around(site: Site) -> Summand | None:
+    """For `a.item()` in `total += 2 * a.item() - b`: that statement, and the factor 2."""
+    path, factor, is_exact = enclosing(site), 1.0, True
+    whole: ast.AST | None = None
+    for node, parent in itertools.pairwise(reversed(path)):
+        if isinstance(parent, ast.AugAssign) and isinstance(parent.op, ast.Add):
+            whole = parent
+        if not isinstance(parent, ast.BinOp):
+            break
+        other = parent.left if node is parent.right else parent.right
+        match parent.op, other:
+            case ast.Add() | ast.Sub(), _:
+                whole = parent
+                factor *= -1 if isinstance(parent.op, ast.Sub) and node is parent.right else 1
+            case ast.Mult(), ast.Constant(value=int(number) | float(number)):
+                factor *= number
+            case ast.Div(), ast.Constant(value=int(number) | float(number)) if number:
+                factor /= number
+            case ast.Mult() | ast.Div(), _ if node is parent.left or type(parent.op) is ast.Mult:
+                is_exact = False
+            case _:
+                break
+    return None if whole is None else Summand(whole, factor, is_exact)

@@ -161,6 +161,8 @@ class Term(Located):
     """The norm of this term's gradient over all parameters."""
     push: Mapping[str, float] = field(default_factory=dict)
     """The norm of this term's gradient on each parameter that it reaches."""
+    logged: bool | None = None
+    """Whether it is part of a number that left torch. None if no part of its loss was seen to."""
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,7 @@ def _terms(report: Results) -> Iterator[Text]:
             line.append(source.place(frame))
             if excerpt := source.excerpt(frame):
                 line.append(f"  {source.shorten(excerpt.marked, 60)}", "dim")
-        yield line
+        yield line.append("  (never logged)" if term.logged is False else "", "yellow")
         if term.push:
             yield Text(f"{'':30}pushes {plain(terms.strongest(term, 2))}", "dim")
     if len(latest) > _TERMS:

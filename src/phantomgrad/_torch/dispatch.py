@@ -37,12 +37,17 @@ class Mode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         TorchDispatchMode.__init__(self)
         self._handler = handler
+        self.on_result: Callable[[Op, Any, dict[str, Any], Any], None] | None = None
+        """Called after each operation, with its arguments and its result. It must not raise."""
 
     @uncompiled
     def __torch_dispatch__(
         self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        return self._handler(func, args, kwargs or {})
+        result = self._handler(func, args, kwargs or {})
+        if self.on_result is not None:
+            self.on_result(func, args, kwargs or {}, result)
+        return result
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -53,13 +53,18 @@ def saved(node: Node, name: str) -> Any:
         return None
 
 
-def storage_of(tensor: Tensor) -> int | None:
-    """An identity that all aliases of a dense tensor share."""
+def memory_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The object that all aliases of a dense tensor share. It can be referred to weakly."""
     tensor = local(tensor)
     if type(tensor) not in (Tensor, torch.nn.Parameter) or not torch._C._has_storage(tensor):
         return None
-    identity: int = tensor.untyped_storage()._cdata
-    return identity
+    return tensor.untyped_storage()
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """An identity that all aliases of a dense tensor share."""
+    memory = memory_of(tensor)
+    return None if memory is None else int(memory._cdata)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Run
 from phantomgrad._watch.sites import CallSite, goes_through
+from phantomgrad._watch.tracer import Tracer
 
 OnWrite = Callable[[Access, TrackedParameter, FrameType], None]
 _Line = tuple[str | None, int | None]
@@ -98,6 +99,8 @@ class _Recording:
         """The number of the first node that was recorded."""
         self.operations = self.idle_operations = 0
         self.is_over = False
+        self.on_start: Callable[[dispatch.Mode], None] = lambda _: None
+        """Called before its dispatch mode is installed, each time."""
         self.failure: str | None = None
         """Why it was given up, if that is worth saying."""
         self.averages = _Averages()
@@ -121,6 +124,7 @@ class _Recording:
 
     def start(self) -> None:
         self._patches.install()
+        self.on_start(self.audit.recorder.operations.mode)
         self.audit.start()
 
     def stop(self) -> None:
@@ -139,6 +143,7 @@ class _Recording:
     def resume(self) -> None:
         pause, self._pause = self._pause, None
         if pause is not None:
+            self.on_start(self.audit.recorder.operations.mode)
             pause.close()
         self._latest = next_number()
 
@@ -212,7 +217,7 @@ class _Recording:
             if self.limits.restarts and not self.is_over:
                 self.audit.stop()
                 self.audit = StepAudit(on_operation=self._observe)
-                self.audit.start()
+                self.start()
             else:
                 self.stop()
 
@@ -235,6 +240,7 @@ class Audits:
         self._in_this_step: set[object] = set()
         self._cost = 0.0
         run.parameters.on_model_deleted = self.release
+        self.tracer = Tracer(run.emit)
         run.site_of_node = lambda number: self._recording.site(number) if self._recording else ()
 
     @property
@@ -252,6 +258,7 @@ class Audits:
         for parameter, tensor in alive(self._run.parameters):
             if parameter.is_trainable:
                 self._recording.guard(Access.WEIGHT, parameter, tensor)
+        self._recording.on_start = self.tracer.listen_to
         self._recording.start()
 
     def wake(self, *, afresh: bool = False) -> None:
@@ -275,12 +282,18 @@ class Audits:
                 self.start()
 
     def pause(self) -> None:
+        self.tracer.pause()
         if self._recording is not None:
             self._recording.pause()
 
     def resume(self) -> None:
         if self._recording is not None:
             self._recording.resume()
+
+    def trace(self) -> None:
+        """If this step is traced, go on with that where no recording runs."""
+        if not self.is_recording:
+            self.tracer.resume()
 
     def stop(self) -> None:
         """Drop the tape, and with it every reference to the user's tensors, until `wake`."""
@@ -295,6 +308,7 @@ class Audits:
         """Give up this step."""
         self.is_wanted = False
         self.stop()
+        self.tracer.close()
 
     def prepare(
         self, call: BackwardCall, coming: BackwardPass, graph: Graph
@@ -376,6 +390,7 @@ class Audits:
             grown = (8 * limits.idle_operations, 2 * limits.idle_bytes, 2 * limits.bytes)
             self._limits = _Limits(*grown, limits.restarts)
         self.stop()
+        self.tracer.pause()
         cost, self._cost, self._in_this_step = self._cost, 0.0, set()
         self._last_sites, self._sites = self._sites, set()
         return was_audited, cost

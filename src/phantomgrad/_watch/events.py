@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace
 from phantomgrad._report.model import Location, Report
 from phantomgrad._tape.model import Tape
+from phantomgrad._torch.dispatch import Op, OpInfo
 from phantomgrad._torch.loop_patches import BackwardCall
 from phantomgrad._watch.graph import Graph, Layout
 from phantomgrad._watch.loss_terms import LossTerm
@@ -235,6 +237,30 @@ class StepEnded:
 
     was_recorded: bool
     is_by_hand: bool = False
+
+
+@dataclass(slots=True)
+class Operation:
+    """An operation has run in a traced step, outside backward. Keep none of its tensors."""
+
+    op: Op
+    info: OpInfo
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+@dataclass(frozen=True)
+class TensorRead:
+    """In a traced step, a tensor's values have left torch."""
+
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class TraceEnded:
+    """The forward pass of a step that is not traced has begun, after one that was."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,11 @@ class LossTerm:
     _sum_over: _Constant | None
     """The division that follows a sum, which makes it a mean if it is by a whole number."""
 
+    @property
+    def is_sum(self) -> bool:
+        """Whether its `count` is a division that the user's code wrote."""
+        return self._sum_over is not None
+
     @functools.cached_property
     def count(self) -> float | None:
         """What the sum is divided by, if it is a mean."""

@@ -144,6 +144,7 @@ class Monitor:
         loop_patches.listen(self)
         self._safely_muted(self._inspect)
         if record:
+            self._begin_trace(is_wanted=True)
             self._safely(self._audits.start)
 
     def close(self) -> None:
@@ -307,6 +308,7 @@ class Monitor:
         self._end_if_done()
         with self._working():
             result = self._run_pass(call, *begun)
+            self._safely(self._audits.trace)
             if self._is_by_hand():
                 self.run.findings.skip(_BY_HAND, begun[0].location)
                 self._end_step(is_by_hand=True)
@@ -423,6 +425,7 @@ class Monitor:
 
     def _run_pass(self, call: BackwardCall, done: BackwardPass, graph: Graph) -> Any:
         run, audits = self.run, self._audits
+        self._safely(audits.tracer.pause)
         judged = self._safely(audits.prepare, call, done, graph)
         collectives = distributed.collectives_started() if run.is_inspecting else 0
         backward = functools.partial(self._call_backward, call, done, graph)
@@ -575,6 +578,8 @@ class Monitor:
         self._safely(self._read, step)
         self._emit(events.BeforeStep(step))
         self._stop_on_error(self.run.step)
+        if not step.tracked.has_formula and step.evaluations <= 1:
+            self._safely(self._audits.trace)
 
     def _read(self, step: OptimizerStep) -> None:
         """Fill in what a step applies. In an inspected step, this is where the device is read."""
@@ -600,6 +605,7 @@ class Monitor:
             return
         step, self._step, self.is_muted = self._step[0], None, False
         with self._working():
+            self._safely(self._audits.tracer.pause)
             self.run.is_updated_by_hand = False
             self._emit(events.AfterStep(step))
             step.tracked.steps += 1
@@ -617,6 +623,7 @@ class Monitor:
         if self._safely(self.run.optimizers.ends_step, tracked) is False:
             self._safely(hand_back)
             self._safely(self._audits.resume)
+            self._safely(self._audits.trace)
         else:
             self._end_step(hand_back)
 
@@ -653,8 +660,14 @@ class Monitor:
         if is_by_hand and inspects:
             self._run_deferred()
         self._safely(self._tick)
+        self._begin_trace(is_wanted=audits.is_wanted or requests.trace)
         if audits.is_wanted:
             self._safely(audits.start)
+        self._safely(audits.trace)
+
+    def _begin_trace(self, *, is_wanted: bool) -> None:
+        self._audits.tracer.begin_step(is_wanted=is_wanted)
+        self.run.is_tracing = is_wanted
 
     def _is_inside_step(self, frame: FrameType | None) -> bool:
         """Whether an outer step is running. One that raised never said that it had ended."""

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace
+from phantomgrad._torch import plain_step
 from phantomgrad._torch.loop_nodes import gradient_of
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -103,6 +104,11 @@ class TrackedOptimizer:
     is_inner: bool = False
     """Whether it steps only as a part of another."""
     _contents: object = None
+
+    @property
+    def has_formula(self) -> bool:
+        """Whether its step can be done again by torch's plain code, on a sample."""
+        return plain_step.elementwise_class(type(self.optimizer())) is not None
 
     def tensors(self) -> list[Tensor]:
         """All that its groups hold, frozen or not."""

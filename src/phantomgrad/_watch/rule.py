@@ -49,6 +49,7 @@ class Requests:
     passes: set[int] = field(default_factory=set)
     """The places of passes to audit, although an earlier one from their line stands for them."""
     inspection: bool = False
+    trace: bool = False
     no_audit: bool = False
 
 
@@ -63,6 +64,8 @@ class Run:
         self.optimizers = Optimizers(self.parameters)
         self.is_inspecting = True
         """Whether values are compared in this step. That may begin half way through it."""
+        self.is_tracing = False
+        """Whether this step sends an `Operation` for each operation outside backward."""
         self.is_updated_by_hand = False
         """Set by a rule that sees weights move although their optimizer never steps. Each backward
         pass then counts as a step, as it does where there is no optimizer."""
@@ -103,6 +106,10 @@ class Run:
     def request_inspection(self) -> None:
         """Have the next step inspected. No budget limits this, so ask only a few times."""
         self.requests.inspection = True
+
+    def request_trace(self) -> None:
+        """Have the next step inspected and traced. No budget limits this either."""
+        self.requests.inspection = self.requests.trace = True
 
     def report_unlocated(self, finding: Finding) -> None:
         """Hold back an edit whose line is unknown, and record the next step to find the line."""

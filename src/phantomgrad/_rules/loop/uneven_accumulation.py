@@ -79,7 +79,7 @@ class UnevenAccumulation(LoopRule):
 
     @handles(BeforeStep)
     def check(self, event: BeforeStep) -> None:
-        for passes in _microbatches(event.step.applied) if event.step.inspection else ():
+        for passes in microbatches(event.step.applied) if event.step.inspection else ():
             if len(means := means_of(passes)) < 2:
                 continue
             self._windows += 1
@@ -118,7 +118,12 @@ def means_of(passes: Sequence[BackwardPass]) -> list[Mean]:
 
 def is_uneven(means: Sequence[Mean]) -> bool:
     """Whether the counts differ, and make the weight of an element differ."""
-    return _spread([m.count for m in means]) > 1 and _spread([m.weight for m in means]) > _TOLERANCE
+    return _spread([m.count for m in means]) > 1 and not is_per_element(means)
+
+
+def is_per_element(means: Sequence[Mean]) -> bool:
+    """Whether every element has the same weight."""
+    return _spread([mean.weight for mean in means]) <= _TOLERANCE
 
 
 def finding(
@@ -145,7 +150,7 @@ def finding(
     )
 
 
-def _microbatches(applied: Sequence[BackwardPass]) -> list[list[BackwardPass]]:
+def microbatches(applied: Sequence[BackwardPass]) -> list[list[BackwardPass]]:
     """Passes that are parts of one batch, and not different losses that are meant to be added."""
     read = [done for done in applied if done.terms]
     shares = [done.main_term.coefficient * len(read) for done in read if done.main_term]
