@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import warnings
@@ -13,17 +14,18 @@ from torch import Tensor
 
 from phantomgrad import _interrupts
 from phantomgrad._frames import locate
+from phantomgrad._record import nested
 from phantomgrad._record.backward import BackwardObserver
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
-from phantomgrad._report.model import Location, Report, Timeline, Unchecked
+from phantomgrad._report.model import Finding, Location, Report, Timeline, Unchecked
 from phantomgrad._rules.step._audit import Audit
 from phantomgrad._rules.step._examine import examine
 from phantomgrad._tape import blame, errors, segments
 from phantomgrad._tape.cache import Cache
 from phantomgrad._tape.errors import Abort, OutOfMemory
 from phantomgrad._tape.model import Backward, Tape
-from phantomgrad._torch import dispatch, dynamo
+from phantomgrad._torch import dispatch, dynamo, graph
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +144,8 @@ class StepAudit:
                 f"the loss is {audit.loss}, so it has no derivative to check: {how} here", trace
             )
         report = examine(audit)
+        findings = [cause for f in report.findings for cause in _root_causes(audit, f)]
+        report = dataclasses.replace(report, findings=tuple(findings))
         sent = [
             Unchecked(
                 reason=f"`{collective.name}` sends values between processes outside autograd",
@@ -154,6 +158,28 @@ class StepAudit:
             for reason, trace in self.recorder.compiled.blind_spots.items()
         ]
         return Done(dataclasses.replace(report, unchecked=(*report.unchecked, *sent)))
+
+
+def _root_causes(audit: Audit, finding: Finding) -> list[Finding]:
+    """A backward may be wrong only because a forward that it runs again holds a phantom."""
+    calls = (
+        (entry.custom.again, entry.results)
+        for entry in audit.entries
+        if entry.custom and entry.custom.again and locate(entry.trace) == finding.location
+    )
+    if finding.rule != "wrong-backward" or finding.technique or not (call := next(calls, None)):
+        return [finding]
+    inner, found = StepAudit(), list[Finding]()
+    with errors.tolerated(), contextlib.ExitStack() as stack:
+        stack.callback(inner.stop)
+        if (inside := nested.first_pass(*call, inner.start)) is not None:
+            roots, seeds = inside
+            weights = [audit.parameters[name] for name in finding.params]
+            run = functools.partial(graph.vector_jacobian, roots, weights, seeds)
+            report = inner.backward(roots, seeds, run, audit.parameters).report
+            found = [cause for cause in report.findings if cause.rule == "rounding"]
+    is_explained = found and set(finding.params) <= {name for f in found for name in f.params}
+    return found if is_explained else [finding, *found]
 
 
 @contextlib.contextmanager

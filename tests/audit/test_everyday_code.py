@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.kit import assert_clean
+from audit.kit import Net, assert_clean
 from torch import distributions as D
 from torch import nn
 from torch.nn.utils import parametrizations, prune, rnn
@@ -268,6 +268,21 @@ def test_torchscript_raises_no_alarm_before_or_after_it_optimises():
     reports = [pg.audit(lambda: model(x).sin().mean(), model) for _ in range(4)]
     assert_clean(reports[0])
     assert all(report.ok for report in reports)
+    assert_clean(reports[-1])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_optimised_torchscript_hides_neither_a_phantom_nor_a_detach():
+    net, scripted = Net(), torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+
+    def rules(hidden):
+        report = pg.audit(lambda: net.loss(scripted(hidden())), nn.ModuleList([net, scripted]))
+        return [finding.rule for finding in report.findings]
+
+    for _ in range(4):
+        assert rules(lambda: net.hidden() + ((2.0**30 + net.body.bias) - 2.0**30)) == ["rounding"]
+    for _ in range(4):
+        assert rules(lambda: net.hidden().detach()) == ["stop-gradient"]
 
 
 def test_dirichlet_samples_are_unchecked():

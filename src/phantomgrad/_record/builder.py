@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from phantomgrad._frames import Trace
+from phantomgrad._frames import Trace, user_sites
 from phantomgrad._record.memory import Binding, Memory
 from phantomgrad._record.outside_writes import OutsideWrites, Watch
 from phantomgrad._record.retention import Retention
@@ -344,6 +344,25 @@ class TapeBuilder:
         is_in_place = place[1] is not None and place == self.memory.place(owner)
         return value is owner or (is_in_place and value.maker <= owner.maker)
 
+    def _track_script(self, value: Value, sources: set[Value | None]) -> None:
+        """Take an optimised TorchScript graph for the plain operations that it ran.
+
+        It detaches its `sources`, and has one node for all of its work. The replay then stands in
+        for that node, and is held against the real gradient as everywhere else.
+        """
+        call, pending, inside = user_sites(self.entries[value.maker].trace), [value], set[int]()
+        for current in pending:
+            is_new = current.maker >= 0 and current.maker not in inside and not current.tracked
+            if is_new and user_sites((entry := self.entries[current.maker]).trace) == call:
+                inside.add(entry.index)
+                pending += entry.call.inputs
+        for entry in (self.entries[index] for index in sorted(inside)):
+            inputs = entry.call.inputs
+            is_cut = entry.call.name in operators.DETACHING and inputs[0] not in sources
+            is_cut = is_cut and inputs[0].maker not in inside
+            for result in entry.results:
+                result.tracked = result.live and not is_cut and any(v.tracked for v in inputs)
+
     def _adopt(self, tensor: Tensor, node: Node, value: Value) -> Value:
         """Account for a node whose making was not seen: a C++ function's, or an older graph's."""
         maker = self.entries[value.maker].call if value.maker >= 0 else None
@@ -355,6 +374,10 @@ class TapeBuilder:
             if (leaf := graph.leaf_of(parent)) is not None and graph.is_custom(node):
                 self.read(leaf)
         edges = [edge for edge in node.next_functions if edge[0] is not None]
+        if value.live and graph.is_scripted(node):
+            self._track_script(value, {self.owner(*edge) for edge in edges})
+            if value.tracked:
+                return value
         if (
             value.live
             and all(self.owner(*edge) for edge in edges)

@@ -1,6 +1,5 @@
 """Decide whether an opaque call's gradient is right, in the directions that weights can reach."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -114,9 +113,12 @@ class BlackBox:
             if differences(repeated, claim.gradients, claim.allowed, missing=True):
                 return False
         live = [value for value in claim.call.inputs if value.live]
+        # The second move is far the shorter, so that it crosses no kink on the way, such as a
+        # ReLU's at the recorded point.
+        aside, onward = Nudge(_TANGENT if beside else 0.0, 3), _TANGENT / (1024 if beside else 1)
         centre, *others = (
-            self._inputs(live, Nudge(size, seed))
-            for size, seed in ((_TANGENT if beside else 0.0, 3), (_TANGENT, 4), (_TANGENT, 5))
+            self._inputs(live, aside, Nudge(size, seed))
+            for size, seed in ((0.0, 4), (onward, 4), (onward, 5))
         )
         probe = Probe(claim.call, claim.adjoints, centre)
         gradients = probe.gradient()
@@ -130,9 +132,13 @@ class BlackBox:
                 return False
         return True
 
-    def _inputs(self, values: Sequence[Value], move: Nudge) -> dict[Value, Tensor]:
+    def _inputs(self, values: Sequence[Value], *moves: Nudge) -> dict[Value, Tensor]:
         """These values in double precision, with the weights moved."""
-        source = functools.partial(move.apply, moving=self._moving, wide=True)
+
+        def source(value: Value) -> Tensor:
+            first, second = (move.apply(value, self._moving, wide=True) for move in moves)
+            return first + finite(second - widen(value.data)) if value.leaf is not None else first
+
         found = {value: source(value) for value in values if value.maker < 0}
         for entry, _, results in replay.replay(self._tape.upstream(values), source, wide=True):
             pairs = zip(entry.results, results, strict=True)

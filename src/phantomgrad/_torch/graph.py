@@ -25,6 +25,10 @@ NODE_TYPE = "_backward_cls"
 """The attribute that each `apply` looks up on its function, just before it looks up `forward`."""
 
 
+ENGINE_ENTRY = (torch.autograd, "_engine_run_backward")
+"""The function through which `backward` and `autograd.grad` start the engine."""
+
+
 def apply_function(function: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `apply` on `APPLY_OWNER` does when nothing is set there."""
     return super(_BASE, function).apply(*args, **kwargs)  # type: ignore[arg-type]
@@ -79,7 +83,12 @@ def is_accumulating(leaf: Any) -> bool:
 def is_custom(node: Node) -> bool:
     """Whether a node belongs to a custom function, in Python or C++, or to TorchScript."""
     is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return is_python or "CppNode" in node.name() or "DifferentiableGraph" in node.name()
+    return is_python or "CppNode" in node.name() or is_scripted(node)
+
+
+def is_scripted(node: Node) -> bool:
+    """Whether a node stands for a whole graph that TorchScript has optimised."""
+    return "DifferentiableGraph" in node.name()
 
 
 def function_of(node: Node | None) -> type | None:

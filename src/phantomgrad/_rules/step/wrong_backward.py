@@ -179,8 +179,6 @@ class WrongBackward:
             self._give_up(entry, "its backward writes a parameter's .grad itself")
         claimed = {v: g for v, g in totals(visit.grads).items() if v not in observed.unseen}
         if visit.reference is None:
-            if _is_implicit_sampler(entry):
-                return
             if custom.again is None:
                 self._give_up(
                     entry, "no second run would repeat it (it samples, or talks to other processes)"
@@ -300,11 +298,6 @@ def _departs_from_twin(entry: Entry) -> bool:
     """Whether this is a compiled result that the tape's eager operations only come close to."""
     call = entry.call
     return call.op is synthetic.handed_over and not same(call.inputs[0].data, entry.results[0].data)
-
-
-def _is_implicit_sampler(entry: Entry) -> bool:
-    """`rsample` of Beta and Dirichlet, whose gradient holds for the distribution, as documented."""
-    return any(module == "torch.distributions.dirichlet" for _, _, module in entry.trace[:2])
 
 
 def _needs_secants(entry: Entry) -> bool:

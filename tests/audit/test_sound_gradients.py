@@ -1,0 +1,90 @@
+"""Correct code of an unusual form, each beside a fault of the same form."""
+
+import contextlib
+
+import pytest
+import torch
+from audit.kit import Net, assert_clean, audit
+
+pytestmark = pytest.mark.usefixtures("either_size")
+BIAS = Net().body.bias.detach()
+
+
+def rules(program):
+    return [(finding.rule, finding.severity) for finding in audit(program).findings]
+
+
+def implicit_layer(again):
+    """Its backward runs the layer `again`, and asks autograd for the weights' gradients."""
+
+    def program(net):
+        class Layer(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *weights):
+                return net.hidden()
+
+            @staticmethod
+            def backward(ctx, grad):
+                with torch.enable_grad():
+                    return torch.autograd.grad(again(net), [*net.body.parameters()], grad)
+
+        return net.loss(Layer.apply(*net.body.parameters()))
+
+    return program
+
+
+def test_backward_that_calls_autograd_is_judged_by_what_it_returns():
+    assert_clean(audit(implicit_layer(lambda net: net.hidden())))
+    assert rules(implicit_layer(lambda net: 2 * net.hidden())) == [("wrong-backward", "error")]
+
+
+def test_phantom_in_the_forward_that_a_backward_runs_is_named():
+    program = implicit_layer(lambda net: net.hidden() + ((2.0**30 + net.body.bias) - 2.0**30))
+    (finding,) = audit(program).findings
+    assert (finding.rule, finding.params) == ("rounding", ["body.bias"])
+
+
+def test_subgradient_at_ties_behind_a_kink_is_no_finding():
+    def program(net):
+        silent = net.body.bias - BIAS
+        scores = (net.x * (net.y[:, None] > 1)) @ net.body.weight.T + silent
+        groups = (torch.arange(10) % 5)[:, None].expand(10, 8)
+        pooled = torch.zeros(5, 8).scatter_reduce(
+            0, groups, scores.relu(), "amax", include_self=False
+        )
+        return (pooled * net.start.T[:5]).sum()
+
+    assert_clean(audit(program))
+
+
+def test_gap_that_nearly_cancels_and_moves_no_weight_is_a_note():
+    def leaky_shift(leak):
+        def program(net):
+            logits = net.logits()
+            shift = logits.mean(1, keepdim=True).detach()
+            term = ((logits - shift).logsumexp(1) + (1 + leak) * shift[:, 0]).mean()
+            return net.loss() + 0.01 * term
+
+        return program
+
+    assert rules(leaky_shift(0.0)) == []
+    assert rules(leaky_shift(2e-3)) == [("stop-gradient", "note")]
+    assert rules(leaky_shift(0.5)) == [("stop-gradient", "warning")]
+
+
+def test_faint_detached_term_is_a_warning_however_little_it_moves():
+    def program(net):
+        return net.loss() + 1e-7 * net.body.weight.square().sum().detach()
+
+    assert rules(program) == [("stop-gradient", "warning")]
+
+
+def test_stretch_with_autograd_off_is_one_finding_even_if_the_switch_is_out_of_sight():
+    def program(net):
+        context = torch.no_grad() if net.training else contextlib.nullcontext()
+        with context:
+            first = net.logits()
+        return (first * net.logits()).sum()
+
+    (finding,) = audit(program).findings
+    assert len(finding.params) == 4
