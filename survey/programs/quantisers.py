@@ -27,7 +27,7 @@ def fake_quantised_weights():
     classify(model)
 
 
-@program("straight-through")
+@program(gap="precision")
 def fake_quantised_float8():
     model, weights = mlp(32, 32, 16), qat.Float8FakeQuantizeConfig()
     quantize_(model, qat.QATConfig(weight_config=weights, step="prepare"))
@@ -85,7 +85,7 @@ def spiking(slope):
     spike(lambda: snntorch.Leaky(0.9, spike_grad=slope()))
 
 
-@program(gap="wrong-backward")
+@program("surrogate-gradient", gap="wrong-backward")
 def spiking_triangular():
     """As documented, its slope is negative above the threshold, which that of a step never is."""
     spike(lambda: snntorch.Leaky(0.9, spike_grad=surrogate.triangular()))

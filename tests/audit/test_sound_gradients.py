@@ -79,6 +79,19 @@ def test_faint_detached_term_is_a_warning_however_little_it_moves():
     assert rules(program) == [("stop-gradient", "warning")]
 
 
+def test_loss_whose_value_is_added_up_in_python_is_no_finding_if_it_comes_out_the_same():
+    def estimator(weight):
+        def program(net):
+            fit, penalty = net.loss(), net.body.weight.square().sum()
+            total, surrogate = fit.item() + weight * penalty.item(), fit + penalty
+            return total + (surrogate - surrogate.item())
+
+        return program
+
+    assert rules(estimator(1)) == []
+    assert ("stop-gradient", "warning") in rules(estimator(3))
+
+
 def test_stretch_with_autograd_off_is_one_finding_even_if_the_switch_is_out_of_sight():
     def program(net):
         context = torch.no_grad() if net.training else contextlib.nullcontext()

@@ -7,7 +7,7 @@ method's whole shape: `u - u.detach()` alone fits none.
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from phantomgrad._rules.step._surroundings import NEARBY, Surroundings, is_copy
 from phantomgrad._tape import operators, reverse, synthetic, tolerances
 from phantomgrad._tape.model import Entry, Value
-from phantomgrad._tape.numerics import dot, finite, noise, norm
+from phantomgrad._tape.numerics import dot, epsilon, finite, noise, norm
 from phantomgrad._techniques import Technique
 from phantomgrad._torch import dispatch
 
@@ -64,6 +64,20 @@ def technique(around: Surroundings, joins: Iterable[Join]) -> Technique | None:
     if Technique.STRAIGHT_THROUGH in names:
         return Technique.STRAIGHT_THROUGH
     return names.most_common(1)[0][0] if names else None
+
+
+def restores_its_value(joins: Sequence[Join]) -> bool:
+    """Whether these uses are `s - s.item() + total`, where `total` is `s` added up in Python.
+
+    The arithmetic on `total` was not seen. Since it gives `s` again, the gradient is the value's.
+    """
+    if len(joins) != 2:
+        return False
+    zero, total = sorted(joins, key=lambda join: join.entry.index)
+    if not zero.vanishes or total.name != "add" or total.tracked != list(zero.entry.results):
+        return False
+    before, after = finite(zero.tracked[0].data), finite(total.entry.results[0].data)
+    return norm(after - before) < tolerances.cancellation(epsilon(zero.tracked)) * norm(before)
 
 
 def of_overwrite(around: Surroundings, entry: Entry) -> Technique | None:

@@ -52,14 +52,20 @@ class Surroundings:
             entry = self.maker(value)
             if entry and entry not in found and len(found) < limit:
                 found[entry] = None
-                if entry.call.name not in _LAYERS:
+                if not self._is_layer(entry):
                     pending += entry.call.inputs
         return list(found)
+
+    def _is_layer(self, entry: Entry) -> bool:
+        """A product with weights, trained or frozen, and not one of two activations."""
+        return entry.call.name in _LAYERS and any(
+            self.maker(self.origin(value)) is None for value in entry.call.inputs
+        )
 
     def ingredients(self, values: Iterable[Value]) -> set[Value]:
         """These values, and the live ones that their `formula` computes them from."""
         values = list(values)
-        entries = [entry for entry in self.formula(values) if entry.call.name not in _LAYERS]
+        entries = [entry for entry in self.formula(values) if not self._is_layer(entry)]
         return {v for v in (*values, *(v for e in entries for v in e.call.inputs)) if v.live}
 
     def exits(self, value: Value) -> set[Entry]:

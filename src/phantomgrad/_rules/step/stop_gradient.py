@@ -122,6 +122,8 @@ class StopGradient:
             yield self._finding(cause, effect)
 
     def _effect(self, cause: _Break) -> Effect:
+        if not cause.measured and _detached.restores_its_value(self._uses(cause)):
+            return {}
         effect = self._audit.net_effect(cause.net, cause.gross)
         if not effect and any(join.vanishes for join in self._uses(cause)):
             return self._audit.net_effect(cause.net, cause.gross, delivered=True)
