@@ -144,7 +144,7 @@ def _pass_through(around: Surroundings, join: Join) -> Technique | None:
             return None
         if not is_whole or is_copy(entry) or entry.custom is not None:
             continue
-        for x in [value for value in sources if value.numel == out.numel][:3]:
+        for x in [value for value in sources if value.numel == out.numel][:_FEW]:
             if _stands_for(around, out, x) and _passes_gradient(around, out, x):
                 is_spike = _is_binary(out.data) and _is_stand_in(around, x, out)
                 return Technique.SURROGATE_GRADIENT if is_spike else Technique.STRAIGHT_THROUGH
