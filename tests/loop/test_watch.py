@@ -18,6 +18,7 @@ from phantomgrad._rules.loop.uneven_accumulation import UnevenAccumulation
 from phantomgrad._torch import loop_patches
 from phantomgrad._watch import scheduler, snapshots
 from phantomgrad._watch.events import BeforeStep
+from phantomgrad._watch.graph import GraphWalker
 from phantomgrad._watch.rule import Requests, handles
 
 
@@ -66,6 +67,33 @@ def test_a_term_that_wakes_in_a_late_microbatch_is_audited_there():
         return model
 
     assert [(f.rule, f.step) for f in alarms(watched(accumulate))] == [("rounding", 11)]
+
+
+def deep(steps, middle, top=lambda step, model: 0):
+    """A graph that is large enough to be recognised without a walk."""
+    model = nn.Sequential(mlp(8, 8), *(mlp(8, 8) for _ in range(20)), mlp())
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches(steps)):
+        optimizer.zero_grad()
+        hidden = middle(step, model[0](x))
+        for layer in model[1:]:
+            hidden = layer(hidden)
+        (nn.functional.cross_entropy(hidden, y) + top(step, model[0])).backward()
+        optimizer.step()
+    return model
+
+
+def test_a_large_graph_is_seldom_walked_and_a_new_term_is_still_seen_at_once(monkeypatch):
+    walks, walk = [], GraphWalker.walk
+    monkeypatch.setattr(GraphWalker, "walk", lambda *given: walks.append(1) or walk(*given))
+    report = watched(deep, 80, lambda _, hidden: hidden, phantom_when(lambda step: step == 70))
+    assert [entry.step for entry in report.unchecked] == [70]
+    assert len(walks) < 25
+
+
+def test_an_operation_that_takes_anothers_place_deep_in_a_large_graph_is_seen_soon():
+    report = watched(deep, 60, lambda step, hidden: hidden.sin() if step < 30 else hidden.cos())
+    assert any(30 < step <= 30 + 17 for step in report.timeline.audited)
 
 
 def test_every_step_is_audited_on_request():

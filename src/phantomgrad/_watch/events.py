@@ -227,8 +227,11 @@ class AuditApplied:
 
 
 @dataclass(frozen=True)
-class StateSaved:
-    """`state_dict` has been called on a trained module."""
+class WeightAccessed:
+    """A line is about to write to a trained weight, or to take an alias of it."""
+
+    is_saving: bool
+    """Whether that is for a `state_dict`."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ _RESHAPES = frozenset(
 )
 _PARTS = frozenset({"Diagonal", "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Unfold"})
 _MOST_LAYOUTS = 64
+_LARGE, _TOP = 128, 32
+_WALKS_TO_TRUST, _WALK_EVERY = 8, 16
 _variable = operator.attrgetter("variable")
 
 
@@ -80,18 +82,39 @@ class Layout:
     edges: frozenset[tuple[str, Hashable]]
     """Which operation reads which, or a parameter of which shape. Running the same lines more
     often, for a longer sequence or episode, adds nothing to it."""
+    routes: list[tuple[int, int, int]]
+    """For each node: the index of a node that leads to it, which of that one's operands it is, and
+    the `id` of its type or, for a leaf, of its `TrackedParameter`."""
+    asked: set[int] = field(default_factory=set)
+    """The indices of the nodes that rules have asked for, and of those that lead to them."""
 
 
 @dataclass(frozen=True)
 class Graph:
     """The nodes behind a loss. Holding this holds them, so it must not outlive its pass."""
 
-    nodes: list[Node]
     layout: Layout
+    is_walked: bool
+    """False in some quiet steps, in which only `at` and `of_operation` are cheap."""
+    _found: list[Node] | dict[int, Node]
     _parameters: Parameters
 
-    def of_operation(self, *names: str) -> list[Node]:
-        return [self.nodes[index] for name in names for index in self.layout.places.get(name, ())]
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return self._found if isinstance(self._found, list) else beneath(self._found[0])
+
+    def at(self, index: int) -> Node:
+        if self.is_walked or index not in self._found:
+            above = index
+            while above >= 0 and above not in self.layout.asked:
+                self.layout.asked.add(above)
+                above = self.layout.routes[above][0]
+            return self.nodes[index]
+        return self._found[index]
+
+    def of_operation(self, *names: str, at_every_step: bool = False) -> list[Node]:
+        get = self.at if at_every_step else self.nodes.__getitem__
+        return [get(index) for name in names for index in self.layout.places.get(name, ())]
 
     @functools.cached_property
     def leaves(self) -> dict[TrackedParameter, Node]:
@@ -106,12 +129,66 @@ class Graph:
                     yield node, self._parameters.of(_variable(child))
 
 
+@dataclass
+class _Habit:
+    """The graphs that have ended a given number of nodes after the graph before."""
+
+    layout: Layout
+    passes: int = 0
+    """How many in a row have had this layout, less a penalty if an earlier one had another."""
+
+
 class GraphWalker:
-    """Most steps build the graph of the step before, so only its nodes are listed anew."""
+    """Most steps build the graph of the step before, and to walk a large one takes a millisecond.
+
+    A term that joins or leaves changes how many nodes the step makes, which torch counts anyway. So
+    where that number has always meant the same graph, most quiet steps check only the nodes that
+    are nearest to the loss, and those that rules ask for.
+    """
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._layouts: dict[int, tuple[list[int], list[TrackedParameter | None], Layout]] = {}
+        self._habits: dict[int, _Habit] = {}
+        self._last_number = 0
+
+    def recognise(self, roots: Sequence[Tensor], *, is_recorded: bool) -> Graph:
+        """As `walk`, with the short cut. A recorded graph may differ, and sets no habit."""
+        if len(roots) != 1 or (top := roots[0].grad_fn) is None:
+            return self.walk(roots)
+        made, self._last_number = number_of(top) - self._last_number, number_of(top)
+        if is_recorded:
+            return self.walk(roots)
+        if habit := self._habits.get(made):
+            habit.passes += 1
+            is_trusted = habit.passes >= _WALKS_TO_TRUST and habit.passes % _WALK_EVERY
+            if (
+                is_trusted
+                and len(habit.layout.routes) >= _LARGE
+                and (found := self._follow(top, habit.layout))
+            ):
+                return Graph(habit.layout, False, found, self._parameters)
+        graph = self.walk(roots)
+        if habit and habit.layout is not graph.layout:
+            habit.layout, habit.passes = graph.layout, -4 * _WALK_EVERY
+        elif not habit:
+            if len(self._habits) >= _MOST_LAYOUTS:
+                del self._habits[next(iter(self._habits))]
+            self._habits[made] = _Habit(graph.layout)
+        return graph
+
+    def _follow(self, top: Node, layout: Layout) -> dict[int, Node] | None:
+        """The nodes that were asked for, if they are all where the layout has them."""
+        found: dict[int, Node] = {}
+        for index in sorted(layout.asked.union(range(_TOP))):
+            above, slot, mark = layout.routes[index]
+            edges = found[above].next_functions if above >= 0 else ((top, 0),)
+            node: Node = edges[slot][0] if slot < len(edges) else None
+            found[index] = node
+            is_leaf = type(node) is LEAF
+            if id(self._parameters.find(id(node.variable)) if is_leaf else type(node)) != mark:
+                return None
+        return found
 
     def walk(self, roots: Sequence[Tensor]) -> Graph:
         nodes = beneath(*(root.grad_fn for root in roots if root.grad_fn is not None))
@@ -130,7 +207,7 @@ class GraphWalker:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 del self._layouts[next(iter(self._layouts))]
             self._layouts[kinds] = places, leaves, layout
-        return Graph(nodes, layout, self._parameters)
+        return Graph(layout, True, nodes, self._parameters)
 
     def _meet(self, tensor: Tensor) -> TrackedParameter | None:
         """None for a plain tensor at first sight: an input is a new one at every step."""
@@ -144,6 +221,7 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
     shapes = []
     first_uses: dict[TrackedParameter, int] = {}
     edges: set[tuple[str, Hashable]] = set()
+    routes: dict[Node, tuple[int, int]] = {}
     sources: dict[Node, Hashable] = {None: None}
     sources |= {n: p.shape if p and p.is_parameter else "leaf" for n, p in leaves.items()}
 
@@ -154,7 +232,8 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
 
     for index, node in enumerate(nodes):
         places.setdefault(name := operation(node), []).append(index)
-        for child, _ in node.next_functions:
+        for slot, (child, _) in enumerate(node.next_functions):
+            routes.setdefault(child, (index, slot))
             if name not in _RESHAPES:
                 edges.add((name, source(child)))
             if (leaf := leaves.get(child)) is not None:
@@ -171,4 +250,5 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
         work=work,
         shape=hash((frozenset(work.items()), tuple(sorted(shapes)))),
         edges=frozenset(edges),
+        routes=[(*routes.get(n, (-1, 0)), id(leaves.get(n, type(n)))) for n in nodes],
     )

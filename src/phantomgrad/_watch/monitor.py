@@ -267,8 +267,10 @@ class Monitor:
         self, access: Access, tracked: TrackedParameter, frame: FrameType, is_recorded: bool
     ) -> None:
         site = self._sites.at(frame)
-        if frame.f_code is Module._save_to_state_dict.__code__:
-            self._emit(events.StateSaved())
+        if access is Access.WEIGHT:
+            self._emit(events.WeightAccessed(frame.f_code is Module._save_to_state_dict.__code__))
+        elif not is_recorded and is_user_file(frame.f_code.co_filename):
+            self._routine.are_gradients_shared = True
         if not is_recorded and self._routine.accessed(site):
             if self._pass is None:
                 self._inspect()
@@ -381,13 +383,17 @@ class Monitor:
             scale=self._scale_of(graph),
         )
         self._called((site, coming.scale is None))
+        if run.is_inspecting and not graph.is_walked:
+            graph = self._walker.walk(call.roots)
+            coming.layout = graph.layout
+            coming.reaches = reaches if call.inputs else graph.layout.first_uses
         if run.is_inspecting and len(call.roots) == 1:
             coming.terms = loss_terms.terms_of(call.roots[0], call.seeds[0])
         return coming, graph
 
     def _walk(self, call: BackwardCall) -> Graph:
         """The graph of a pass. One that reaches a parameter for the first time is inspected."""
-        graph = self._walker.walk(call.roots)
+        graph = self._walker.recognise(call.roots, is_recorded=self._audits.is_recording)
         if graph.layout in self._layouts:
             return graph
         self._layouts.add(graph.layout)
@@ -420,7 +426,9 @@ class Monitor:
     def _scale_of(self, graph: Graph) -> snapshots.Snapshot | None:
         """The GradScaler's factor, if one of the graph's products put it on."""
         scales = dict(self._scales)
-        numbers = map(loop_nodes.number_of, graph.of_operation("Mul") if scales else ())
+        # It is nearly always the first, so the others are not fetched.
+        products = map(graph.at, graph.layout.places.get("Mul", ()) if scales else ())
+        numbers = map(loop_nodes.number_of, products)
         return next((scales[number] for number in numbers if number in scales), None)
 
     def _run_pass(self, call: BackwardCall, done: BackwardPass, graph: Graph) -> Any:

@@ -100,6 +100,8 @@ class TrackedOptimizer:
     """Whether its class is one of torch's own."""
     parameters: dict[TrackedParameter, int] = field(default_factory=dict)
     """What it would move, each with the index of its parameter group."""
+    has_plain_tensors: bool = False
+    """Whether any of those is no `Parameter`, so that accesses to it cause no event."""
     steps: int = 0
     is_inner: bool = False
     """Whether it steps only as a part of another."""
@@ -128,6 +130,7 @@ class TrackedOptimizer:
             for tensor in group["params"]
             if not is_lazy(tensor) and (tensor.requires_grad or gradient_of(tensor) is not None)
         }
+        self.has_plain_tensors = not all(isinstance(t, Parameter) for t in self.tensors())
         self._contents = None if any(map(is_lazy, self.tensors())) else self._describe(tracked)
         return True
 

@@ -37,6 +37,8 @@ class Routine:
         self._last_call: Hashable = None
         self.accesses: set[CallSite] = set()
         """The lines that have accessed a weight or a gradient since the last call."""
+        self.are_gradients_shared = False
+        """Whether any code but torch's has taken hold of a gradient, and so may write to it."""
         self._writes: WeakKeyDictionary[TrackedOptimizer, dict[Access, _Writes]]
         self._writes = WeakKeyDictionary()
 
@@ -60,7 +62,8 @@ class Routine:
 
     def mark(self, optimizer: TrackedOptimizer, access: Access) -> None:
         """torch has just written an optimizer's gradients or weights. Count writes from here."""
-        self._of(optimizer, access).versions = _versions(optimizer, access)
+        if access is Access.WEIGHT or self.are_gradients_shared or optimizer.has_plain_tensors:
+            self._of(optimizer, access).versions = _versions(optimizer, access)
 
     def has_unseen_writes(
         self, optimizer: TrackedOptimizer, access: Access, *, is_inspected: bool
@@ -69,8 +72,9 @@ class Routine:
 
         That takes no access at all, if the line uses an alias that it has kept.
         """
-        writes, now = self._of(optimizer, access), _versions(optimizer, access)
+        writes = self._of(optimizer, access)
         before, writes.versions = writes.versions, []
+        now = _versions(optimizer, access) if before else []
         count = max(map(operator.sub, now, before), default=0) if len(now) == len(before) else 0
         if is_inspected:
             writes.most = max(writes.most, count)

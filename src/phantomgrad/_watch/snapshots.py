@@ -34,14 +34,12 @@ class Snapshot:
     Tensors of the same shape are sampled at the same elements.
     """
 
-    __slots__ = ("__weakref__", "_array", "_has_sums", "_tensor", "dtype", "is_free")
+    __slots__ = ("__weakref__", "_array", "_has_sums", "_tensor", "dtype")
 
     def __init__(self, data: Tensor | Array, dtype: torch.dtype, *, has_sums: bool = False) -> None:
         self.dtype, self._has_sums = dtype, has_sums
         self._tensor: Tensor | None = data if isinstance(data, Tensor) else None
         self._array: Array | None = None if isinstance(data, Tensor) else data
-        self.is_free = self._tensor is None or is_free(self._tensor)
-        """Whether a look costs no wait, so that even a quiet step may take one."""
         if self._tensor is not None:
             _unread.add(self)
 
@@ -74,7 +72,7 @@ _unread: "weakref.WeakSet[Snapshot]" = weakref.WeakSet()
 
 
 def is_free(tensor: Tensor) -> bool:
-    """Whether the host can read a tensor without waiting for a device."""
+    """Whether the host can read a tensor without waiting, so that a quiet step may."""
     return tensor.is_cpu
 
 

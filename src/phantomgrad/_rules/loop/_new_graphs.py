@@ -62,7 +62,7 @@ class NewGraphs(LoopRule):
                 hooks.callback(node.register_hook(measure).remove)
             return
         for edge in self._zero_edges.get(graph.layout.shape, ()):
-            node = graph.nodes[graph.layout.places[edge[0]][edge[1]]]
+            node = graph.at(graph.layout.places[edge[0]][edge[1]])
             notice = functools.partial(self._notice, event.backward, edge)
             hooks.callback(node.register_hook(notice).remove)
 

@@ -99,7 +99,7 @@ class DormantRows(LoopRule):
 
     @handles(BeforeBackward)
     def note_lookups(self, event: BeforeBackward) -> None:
-        if not (lookups := event.graph.of_operation(*_LOOKUPS)):
+        if not (lookups := event.graph.of_operation(*_LOOKUPS, at_every_step=True)):
             return
         with unseen():
             for node in lookups:
@@ -116,10 +116,11 @@ class DormantRows(LoopRule):
             table = self._tables[parameter] = _Table(used)
         if type(indices := saved(node, "indices")) is not Tensor or table.used is None:
             table.used = None
-        else:
-            table.used = table.used.to(indices.device).index_fill_(
-                0, indices.flatten().long(), True
-            )
+            return
+        if table.used.device != indices.device:
+            table.used = table.used.to(indices.device)
+        rows = indices if indices.dtype is torch.long else indices.long()
+        table.used.index_fill_(0, rows.reshape(-1), True)
 
     def _catch_terms(self, event: BeforeBackward) -> None:
         """Catch what the terms that no lookup feeds send to a table."""

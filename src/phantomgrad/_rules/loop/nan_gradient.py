@@ -109,14 +109,11 @@ class NanGradient(LoopRule):
             self._judge_weights(watch, {p: found.weights.get(p) for p in step.parameters})
             watch.first = _first_used(step) or watch.first
             gradients = found.gradients
-        elif (
-            (reading := self._read(watch, step, site)) and reading.total.is_free and reading.is_bad
-        ):
+        elif self._is_bad_now(watch, step, site):
             weights = {p: snapshots.take(tensor) for p, tensor in alive(step.parameters)}
             gradients = {p: snapshots.take(gradient_of(t)) for p, t in alive(step.parameters)}
             self._judge_weights(watch, weights)
         else:
-            watch.readings.extend([reading] if reading and not reading.total.is_free else [])
             gradients = {}
         bad = [p for p, g in gradients.items() if p in watch.finite and not _is_finite(g)]
         if bad and step.tracked.by_torch and not snapshots.norm(step.found_inf):
@@ -131,15 +128,18 @@ class NanGradient(LoopRule):
         for watch in self._watches.values():
             self._judge_weights(watch, {p: snapshots.take(t) for p, t in alive(watch.finite)})
 
-    def _read(self, watch: _Watch, step: OptimizerStep, site: CallSite) -> _Reading | None:
+    def _is_bad_now(self, watch: _Watch, step: OptimizerStep, site: CallSite) -> bool:
+        """Sum one gradient. On an accelerator, the sum is kept for later and the answer is no."""
         tensor = watch.first.tensor() if watch.first and watch.finite else None
         gradient = None if tensor is None else gradient_of(tensor)
         with unseen():
-            dense = None if gradient is None else snapshots.readable(gradient)
-            if dense is None:
-                return None
+            if (dense := None if gradient is None else snapshots.readable(gradient)) is None:
+                return False
+            if snapshots.is_free(dense):
+                return not math.isfinite(dense.sum().item())
             total = Snapshot(dense.sum().reshape(1), dense.dtype)
-        return _Reading(self.run.step, site, total, step.found_inf)
+        watch.readings.append(_Reading(self.run.step, site, total, step.found_inf))
+        return False
 
     def _judge_weights(
         self, watch: _Watch, weights: dict[TrackedParameter, Snapshot | None]

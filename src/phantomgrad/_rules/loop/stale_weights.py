@@ -85,7 +85,8 @@ class StaleWeights(LoopRule):
 
     @handles(BeforeBackward)
     def find_old_nodes(self, event: BeforeBackward) -> None:
-        graph = event.graph
+        if not (graph := event.graph).is_walked:
+            return
         users = map(graph.nodes.__getitem__, graph.layout.users)
         if min(map(number_of, users), default=self._latest) >= self._latest:
             return

@@ -71,14 +71,14 @@ import numpy as np
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Edit, OptimizerStep, StateSaved
+from phantomgrad._watch.events import AfterStep, BeforeStep, Edit, OptimizerStep, WeightAccessed
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
 
 _STRONGEST_DECAY = 0.95
 _MOST_LOADS = 2
-_ELEMENTS, _RECENT, _SAVED = 16, 512, 128
+_ELEMENTS, _RECENT, _SAVED, _SPACING = 16, 512, 128, 16
 
 
 class _Origin(enum.StrEnum):
@@ -102,6 +102,13 @@ class _Past:
     first: Snapshot
     recent: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_RECENT))
     saved: deque[Snapshot] = field(default_factory=functools.partial(deque, maxlen=_SAVED))
+    is_current: bool = True
+    """Whether it has what the last step left."""
+
+    def update(self) -> None:
+        if not self.is_current and (now := _glance(self.parameter)):
+            self.recent.append(now)
+        self.is_current = True
 
     def origin(self, now: Snapshot) -> _Origin:
         samples = [then.sample for then in (self.first, *self.recent, *self.saved)]
@@ -141,13 +148,17 @@ class WeightEdit(LoopRule):
 
     @handles(AfterStep)
     def remember(self, event: AfterStep) -> None:
-        if (past := self._pasts.get(event.step.tracked)) and (now := _glance(past.parameter)):
-            past.recent.append(now)
+        if past := self._pasts.get(event.step.tracked):
+            past.is_current = False
+            if event.step.inspection or event.step.tracked.steps % _SPACING == 0:
+                past.update()
 
-    @handles(StateSaved)
-    def remember_checkpoint(self, _event: StateSaved) -> None:
-        for past in self._pasts.values():
-            if past and past.recent and not (past.saved and past.saved[-1] is past.recent[-1]):
+    @handles(WeightAccessed)
+    def remember_copied(self, event: WeightAccessed) -> None:
+        """The values that some line has copied are those that may come back."""
+        for past in filter(None, self._pasts.values()):
+            past.update()
+            if event.is_saving and past.recent and past.recent[-1] not in past.saved:
                 past.saved.append(past.recent[-1])
 
     def _judge(self, edit: Edit, step: OptimizerStep) -> Finding:
