@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
 import os
 import warnings
@@ -193,6 +194,7 @@ def _guarded(problems: list[Skipped]) -> Iterator[None]:
             torch.no_grad(),
             torch.autograd.set_detect_anomaly(False),
             _warnings_ignored(),
+            _collector_paused(),
             errors.noticing_memory(),
         ):
             yield
@@ -213,3 +215,15 @@ def _warnings_ignored() -> Iterator[None]:
         yield
     finally:
         filters[:] = [entry for entry in filters if entry is not ignore]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A long tape is many small objects and no garbage, which it would scan again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -163,7 +163,9 @@ class TensorMethods:
         if not _frames.is_called_from_glue():
             self.hook_sites[handle.id] = self._builder.trace
         table = graph.tensor_hooks(tensor)
-        if len(table) == 1 and not tensor.is_leaf and (value := self._live(tensor)):
+        # Under a function mode, such as a default device, one call comes by here twice.
+        is_new = len(table) == 1 and not (self.hook_tables and self.hook_tables[-1][0] is table)
+        if is_new and not tensor.is_leaf and (value := self._live(tensor)):
             self.hook_tables.append((table, value))
 
     def _saving(self, _: object, hooks: saved_tensors_hooks) -> None:

@@ -20,13 +20,14 @@ class Value:
     """
 
     __slots__ = (
-        "checksum", "device", "dtype", "layout", "leaf", "live", "maker", "numel", "recompute",
-        "shape", "tensor", "tracked",
+        "checksum", "device", "dtype", "layout", "leaf", "live", "maker", "nbytes", "numel",
+        "recompute", "shape", "tensor", "tracked",
     )  # fmt: skip
 
     def __init__(self, tensor: Tensor, live: bool = False, tracked: bool = False) -> None:
         self.shape, self.numel, self.dtype = tensor.shape, tensor.numel(), tensor.dtype
         self.device, self.layout = tensor.device, tensor.layout
+        self.nbytes = self.numel * self.dtype.itemsize
         self.tensor: Tensor | None = tensor
         """The numbers, while they are in memory. Copied before the user's tensor is written."""
         self.live = live
@@ -40,10 +41,6 @@ class Value:
         self.checksum: Tensor | None = None
         """Of the real result, for some of the values that the recorder dropped."""
         self.recompute: Callable[[Value], Tensor] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
 
     @property
     def data(self) -> Tensor:
@@ -210,10 +207,15 @@ class Backward:
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """Rebuild nested arguments with `replace` applied to each instance of `kind`, in order."""
     container = type(tree)
+    if container is tuple or container is list:
+        items = list(tree)
+        for place, item in enumerate(items):
+            if type(item) not in _PLAIN:
+                is_leaf = isinstance(item, kind)
+                items[place] = replace(item) if is_leaf else substitute(item, kind, replace)
+        return container(items)
     if container is dict:
         return {key: substitute(item, kind, replace) for key, item in tree.items()}
-    if container is tuple or container is list:
-        return container([x if type(x) in _PLAIN else substitute(x, kind, replace) for x in tree])
     return replace(tree) if isinstance(tree, kind) else tree
 
 
@@ -225,7 +227,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
     container = type(tree)
     for item in tree.values() if container is dict else tree if container in (tuple, list) else ():
         if type(item) not in _PLAIN:
-            found += tensors_in(item)
+            found += (item,) if isinstance(item, Tensor) else tensors_in(item)
     return found
 
 

@@ -5,7 +5,7 @@ Those that return a tensor do not make the host wait for the device. The others 
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -70,17 +70,21 @@ def single(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 and tensor.is_floating_point() else tensor
 
 
+def added(left: Tensor, right: Tensor) -> Tensor:
+    """The sum of two gradients, also where they are sparse or in a format without addition."""
+    return single(left) + single(right) if left.itemsize == 1 else dense(left) + dense(right)
+
+
 def finite(tensor: Tensor) -> Tensor:
     """Zero in the place of NaN and infinity."""
     return single(tensor).nan_to_num(0.0, 0.0, 0.0)
 
 
-def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+def pieces(*tensors: Tensor) -> Iterable[Sequence[Tensor]]:
     """Matching slices of tensors that broadcast to the first, to keep temporaries small."""
-    shape = tensors[0].shape
-    count = min(_MOST_PIECES, tensors[0].numel() // _PIECE)
-    if count < 2:
-        return iter([tensors])
+    if (size := tensors[0].numel()) < 2 * _PIECE:
+        return (tensors,)
+    shape, count = tensors[0].shape, min(_MOST_PIECES, size // _PIECE)
     axis = next((n for n, size in enumerate(shape) if size >= count), shape.index(max(shape)))
     return zip(*(tensor.expand(shape).chunk(count, axis) for tensor in tensors), strict=True)
 

@@ -1,6 +1,7 @@
 """Run recorded calls again, forward and backward, on copies of whatever they would change."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -54,11 +55,7 @@ def run(call: Call, inputs: Sequence[Tensor], *, wide: bool = False) -> list[Ten
 
 def bind(call: Call, inputs: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The call's arguments with these tensors in the place of its values."""
-    supply = iter(inputs)
-
-    def take(_: Value) -> Tensor:
-        return next(supply)
-
+    take = functools.partial(next, iter(inputs))  # a value is `next`'s default, and never used
     return substitute(call.args, Value, take), call.kwargs and substitute(call.kwargs, Value, take)
 
 
@@ -82,7 +79,8 @@ def run_wide(call: Call, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def can_widen(call: Call) -> bool:
     """A user's kernel may trust its dtype and not raise. A draw on the host is another draw."""
-    moves = bool(call.random) and any(wide_device(v.device) != v.device for v in call.inputs)
+    draws = bool(call.random) and call.info.is_builtin
+    moves = draws and any(wide_device(v.device) != v.device for v in call.inputs)
     return not (call.is_kernel or moves)
 
 
@@ -196,6 +194,8 @@ def _results(entry: Entry, inputs: list[Tensor], wide: bool) -> list[Tensor]:
             results = (run_wide if wide else run)(entry.call, inputs)
         except Exception as error:  # other weights may be outside the operator's domain
             errors.abort_if_out_of_memory(error)
+    if len(results) == 1 == len(entry.results) and results[0].shape == entry.results[0].shape:
+        return results
     return [
         results[place]
         if place < len(results) and results[place].shape == value.shape

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from phantomgrad._tape import errors, operators, references, replay, synthetic
 from phantomgrad._tape.model import Backward, Entry, HookEdit, ObservedBackward, Seeds, Tape, Value
-from phantomgrad._tape.numerics import dense, single, widen
+from phantomgrad._tape.numerics import added, dense, single, widen
 from phantomgrad._torch import dispatch
 
 Adjoints = Sequence[Tensor | None]
@@ -28,7 +28,7 @@ class GradientQueue:
     def send(self, seeds: Seeds) -> None:
         for value, grad in seeds:
             if value in self.waiting:
-                self.waiting[value] = dense(self.waiting[value]) + dense(grad)
+                self.waiting[value] = added(self.waiting[value], grad)
                 continue
             self.waiting[value] = grad
             if value.maker >= self._floor:

@@ -204,6 +204,19 @@ def without_out(op: Op) -> Op | None:
     return None
 
 
+@functools.cache
+def out_of_place(op: Op) -> Op | None:
+    """`add` for `add_`, if this is a pointwise operator in its in-place form."""
+    if not (isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"):
+        return None
+    packet = getattr(torch.ops.aten, info_of(op).name, None)
+    other = getattr(packet, op._overloadname, None)
+    if other is None or other is op or not info_of(other).is_pointwise:
+        return None
+    mine, its = ([(a.name, str(a.type)) for a in o._schema.arguments] for o in (op, other))
+    return other if mine == its else None
+
+
 def decomposition(op: Op) -> Op | None:
     """A built-in operator written in simpler ones, if torch has that."""
     if not isinstance(op, torch._ops.OpOverload) or op not in decomposition_table:

@@ -85,18 +85,20 @@ class Precision:
         if grads and all(adjoint is None or _is_finite(adjoint) for adjoint in visit.adjoints):
             self._overflows.append((visit.entry, grads))
         if any(screen.fails(*map(float, screen.numbers)) for screen in _underflow_screens(visit)):
-            with errors.tolerated():  # the reverse pass reports what has no derivative
-                self._measure_underflow(visit)
+            self._measure_underflow(visit)
 
     def _measure_underflow(self, visit: Visit) -> None:
         call = visit.entry.call
         inputs = [widen(tensor) for tensor in replay.recorded_inputs(call)]
-        wide = replay.differentiate(call, inputs, visit.adjoints, replay.run_wide)
+        wide: list[Tensor | None] = []
+        with errors.tolerated():  # the reverse pass reports what has no derivative
+            wide = replay.differentiate(call, inputs, visit.adjoints, replay.run_wide)
         tracked = [pair for pair in reverse.paired(call.inputs, wide) if pair[0].tracked]
         for (value, true), (_, grad) in zip(tracked, visit.grads, strict=False):
             true = finite(unwiden(true, value.device))
-            tiny = true.abs() < torch.finfo(grad.dtype).smallest_normal
-            lost = torch.where(tiny | bool(_sums_in_few_bits(visit.entry)), true - finite(grad), 0)
+            lost = true - finite(grad)
+            if not _sums_in_few_bits(visit.entry):
+                lost *= true.abs() < torch.finfo(grad.dtype).smallest_normal
             if norm(lost) > tolerances.UNDERFLOWED * norm(true):
                 self._underflows.append((norm(lost) / norm(true), visit.entry, [(value, lost)]))
 
