@@ -21,6 +21,7 @@ from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
 from phantomgrad._report.model import Finding, Location, Report, Timeline, Unchecked
 from phantomgrad._rules.step._audit import Audit
+from phantomgrad._rules.step._bridged import across_breaks
 from phantomgrad._rules.step._examine import examine
 from phantomgrad._tape import blame, errors, segments
 from phantomgrad._tape.cache import Cache
@@ -144,7 +145,7 @@ class StepAudit:
             raise Abort(
                 f"the loss is {audit.loss}, so it has no derivative to check: {how} here", trace
             )
-        report = examine(audit)
+        report = across_breaks(audit, examine)
         findings = [cause for f in report.findings for cause in _root_causes(audit, f)]
         report = dataclasses.replace(report, findings=tuple(findings))
         sent = [
