@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.kit import ALL, BODY, Programs, assert_clean, assert_found, audit, name_of
+from audit.kit import ALL, BODY, Net, Programs, assert_clean, assert_found, audit, name_of
 from torch import nn
 
 import phantomgrad as pg
@@ -260,6 +260,18 @@ def constant_by_construction(net):
 def hinge_and_norm_at_their_kinks(net):
     z = net.body.weight - net.start
     return net.loss() + z[0, 0].clamp(min=0) + z.abs().sum() + (z[1, 1].abs() - z[1, 1])
+
+
+def test_phantom_behind_an_allowed_quantiser_is_found():
+    net = Net()
+
+    def loss():
+        h = 4 * net.hidden()
+        q = h + (h.round() - h).detach()
+        return net.loss(q + ((2.0**30 + q) - 2.0**30))
+
+    report = pg.audit(loss, net, allow=["straight-through"])
+    assert [f.rule for f in report.findings if f.is_alarm] == ["rounding"]
 
 
 def test_one_weight_among_millions_is_found():

@@ -140,7 +140,8 @@ class Rounding:
 
     def conclude(self) -> Iterator[Finding]:
         self._still.clear()
-        suspects = [s for s in self._narrow(self._suspects, nudge.SECOND) if s.operands_moved()]
+        suspects = self._narrow(self._suspects, nudge.SECOND)
+        suspects = [s for s in suspects if s.entry.call.info.is_pointwise or s.operands_moved()]
         causes: dict[object, tuple[Cause, Suspect, Tensor, bool]] = {}
         verdicts, rest = [], []
         for suspect in suspects:
@@ -166,6 +167,8 @@ class Rounding:
             if effect and (net := not_cancelled(self._audit, cause.net)) is not cause.net:
                 self.cancelled.update(effect)
                 effect = self._audit.net_effect(net, cause.gross)
+            elif rounds and not effect:  # behind a straight-through estimator, which may be allowed
+                effect = self._audit.net_effect(cause.net, cause.gross, delivered=True)
             if effect:
                 if rounds:
                     yield self._finding(suspect, mask, effect)
@@ -195,7 +198,9 @@ class Rounding:
         if responding > 0.4 * norm(finite(suspect.through(large)), 1):
             return None
         large &= suspect.still
-        return large if suspect.influence(suspect.through(large)) > 0 else None
+        # The first nudge moved these elements' operands. Behind a quantiser, the second may not.
+        is_pointwise = suspect.entry.call.info.is_pointwise
+        return large if is_pointwise or suspect.influence(suspect.through(large)) > 0 else None
 
     def _cancels(self, suspect: Suspect) -> bool:
         """Whether operands that far outweigh the loss cancel inside the operation."""
