@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import phantomgrad as pg
 from phantomgrad._record import budget
+from phantomgrad._step import StepAudit
 from phantomgrad._tape import cache, numerics, replay
 
 
@@ -82,6 +83,33 @@ def test_audit_does_not_undo_checkpointing(dropout):
     assert_clean(clean)
     assert_steered(report)
     assert max(honest, steered) < 1.6 * plain
+
+
+def test_casts_of_frozen_weights_are_not_kept():
+    model = Deep(layers=24).requires_grad_(False)
+    model.blocks[0].requires_grad_()
+    model.x, model.y = model.x[:8], model.y[:8]
+    step = StepAudit()
+    step.start()
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            model.loss()
+        held = step.bytes_held
+    finally:
+        step.stop()
+    assert held < sum(weight.nbytes for weight in model.parameters()) / 5
+
+
+def test_noise_that_is_made_a_leaf_is_followed():
+    model = Deep(layers=1)
+
+    def loss():
+        z = torch.randn_like(model.x).requires_grad_()
+        (slope,) = torch.autograd.grad(model.blocks[0](z).sum(), z, create_graph=True)
+        return slope.square().mean() + ((2.0**30 + model.head.bias[0]) - 2.0**30)
+
+    report = pg.audit(loss, model)
+    assert ([finding.rule for finding in report.findings], report.complete) == (["rounding"], True)
 
 
 def test_less_memory_makes_the_audit_slower_and_no_weaker(monkeypatch):

@@ -130,6 +130,8 @@ class TapeBuilder:
         if self.outside_writes.exposed:
             self._notice_outside_write(tensor)
         binding = self.memory.binding(tensor)
+        if binding and not binding.value.live and tensor.requires_grad and tensor.is_leaf:
+            binding = None  # a derived constant that has been made a leaf, as noise may be
         if binding is None or not self.memory.is_current(tensor, binding):
             binding = self._rebind(tensor, binding)
             if binding is None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phantomgrad import _frames, _interrupts
 from phantomgrad._frames import Trace
+from phantomgrad._record import derived
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.invocation import Invocation
@@ -122,8 +123,11 @@ class Operations:
         call = None
         if info.is_collective:
             self._exchange(info.name, invocation.tensors)
+        elif invocation.random and (call := derived.draw(invocation, builder.retention)):
+            self._locate()
         elif info.name not in _UNTAPED and (
             any(map(builder.may_be_live, invocation.tensors))
+            or derived.casts_weight(invocation, builder.retention)
             or (
                 self._escapes.count
                 and float in map(type, (*invocation.args, *invocation.kwargs.values()))
@@ -172,7 +176,11 @@ class Operations:
         )
         if self._escapes.count and not info.is_view:
             call = self._escapes.link_scalar(call)
-        if not _is_live(call) and not _makes_mask(call):
+        if not (
+            _is_live(call)
+            or derived.follows(call, builder.retention)
+            or derived.casts_weight(invocation, builder.retention)
+        ):
             return None
         if not info.is_view:
             for tensor, value in zip(tensors, values, strict=True):
@@ -218,10 +226,12 @@ class Operations:
                 self._escapes.store(call.inputs[0], invocation.tensors[0])
         elif call and _is_live(call) and any(map(is_continuous, outputs)):
             self._append(invocation, call, outputs)
-        elif call is not None and _makes_mask(call) and not invocation.written:
-            mask = builder.append(call, [Value(outputs[0])], builder.trace).results[0]
-            memory.write(outputs[0], memory.hold(mask), builder.trace)
-            memory.bind(outputs[0], mask)
+        elif call is not None and derived.is_constant(call, invocation):
+            entry = builder.append(call, [Value(output) for output in outputs], builder.trace)
+            for output, value in zip(outputs, entry.results, strict=True):
+                if not call.info.is_view:
+                    memory.write(output, memory.hold(value), builder.trace)
+                memory.bind(output, value)
         else:
             for tensor in invocation.written:
                 if (block := memory.find(tensor)) is not None and block.writes:
@@ -262,13 +272,6 @@ class Operations:
 
 def _is_live(call: Call) -> bool:
     return any(value.live for value in call.inputs)
-
-
-def _makes_mask(call: Call) -> bool:
-    """Whether a call compares live values, or reworks such a comparison."""
-    if call.name in operators.COMPARING:
-        return any(value.live or value.maker >= 0 for value in call.inputs)
-    return call.name in operators.MASK_ALGEBRA and any(value.maker >= 0 for value in call.inputs)
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -43,6 +43,8 @@ PRODUCTS = _names("mm bmm addmm baddbmm _grouped_mm _scaled_dot_product_efficien
 CONVOLUTIONS = _names("convolution _cudnn_rnn")
 """In float32, these and `PRODUCTS` may be computed in TF32, each kind by a setting of its own."""
 
+DRAWING = _names("bernoulli normal uniform exponential rand_like randn_like")
+
 FILLING = _names("copy fill zero normal uniform")
 
 AVERAGING = _names("detach identity clone copy _to_copy add sub mul lerp")

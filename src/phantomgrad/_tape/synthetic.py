@@ -69,6 +69,14 @@ def _written(old: Tensor, new: Tensor, here: Geometry, there: Geometry) -> Tenso
     return torch.where(origin >= 0, new.flatten()[origin.clamp(min=0)], old)
 
 
+def drawn(
+    op: Op, layout: Geometry, dtype: torch.dtype, where: torch.device, /, *args: Any, **kwargs: Any
+) -> Any:
+    """What a random operator fills a tensor of this kind with."""
+    blank = torch.empty_strided(layout.shape, layout.strides, dtype=dtype, device=where)
+    return op(blank, *args, **kwargs)
+
+
 def identity(*values: Tensor) -> tuple[Tensor, ...]:
     """The end of a custom function, or a detach that the dispatcher did not see."""
     return tuple(value.view_as(value) for value in values)

@@ -79,7 +79,8 @@ def _explains(old: Finding, new: Finding) -> bool:
     """A technique may be allowed, and an operation accepted. Neither may hide its neighbour."""
     if (old.file, old.line) != (new.file, new.line) or not set(new.params) <= set(old.params):
         return False
-    return new.rule == "silent-term" or (old.technique is None and old.rule != new.rule)
+    is_neighbour = old.rule == new.rule != "rounding"
+    return new.rule == "silent-term" or (old.technique is None and not is_neighbour)
 
 
 def _blind_spots(audit: Audit, done: ReversePass) -> Iterator[Unchecked]:
