@@ -92,37 +92,41 @@ def _run(op, *args, **kwargs):
     if is_copy:
         on_host[1].copy_(on_host[0])
         return args[1]
-    if torch.Tag.nondeterministic_seeded not in op.tags:
-        return _pytree.tree_map(to_device, op(*on_host, **named))
+    if op._overloadname == "Tensor" and len(tensors) == 1:
+        op = op.overloadpacket  # a Python number has taken the place of the second tensor
+    elif torch.Tag.nondeterministic_seeded in op.tags:
+        return _pytree.tree_map(to_device, _draw(op, on_host, named))
+    return _pytree.tree_map(to_device, op(*on_host, **named))
+
+
+def _draw(op, on_host, named):
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(_generator.get_state())
         result = op(*on_host, **named)
         _generator.set_state(torch.get_rng_state())
-    return _pytree.tree_map(to_device, result)
-
-
-def _on_metadata(op):
-    return lambda *args, **kwargs: op.redispatch(CPU_KEYS, *args, **kwargs)
+    return result
 
 
 _fallback, _kernels = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _fallback.fallback(_run, "PrivateUse1")
-for _op in (
+_ON_METADATA = (
     aten.as_strided.default,
     aten.view.default,
     aten._reshape_alias.default,
     aten.unfold.default,
     aten.view_as_real.default,
     aten.set_.source_Storage_storage_offset,
-):
-    _kernels.impl(_op, _on_metadata(_op), "PrivateUse1")
-# Torch would build most of these from their `out=` forms. It calls the first three in ways that a
-# fallback written in Python cannot serve.
-_KEY = "CompositeExplicitAutogradNonFunctional"
+)
+# Every operator is registered by name, since torch cannot call a fallback written in Python while
+# dispatch modes are switched off. Those that it would build from their `out=` forms are too.
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 for _name in torch._C._dispatch_get_all_op_names():
-    if _name in ("aten::_copy_from", "aten::empty.memory_format", "aten::empty_strided") or (
-        _name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(_name, _KEY)
-    ):
+    _is_needed = _has_kernel(_name, "CompositeExplicitAutogradNonFunctional") or (
+        _has_kernel(_name, "CPU") and not _has_kernel(_name, "CompositeImplicitAutograd")
+    )
+    if _name.startswith("aten::") and (_is_needed or _name == "aten::_copy_from"):
         _packet, _, _overload = _name.removeprefix("aten::").partition(".")
         _op = getattr(getattr(aten, _packet), _overload or "default")
-        _kernels.impl(_op, functools.partial(_run, _op), "PrivateUse1")
+        _kernel = _op.redispatch if _op in _ON_METADATA else _run
+        _first = CPU_KEYS if _op in _ON_METADATA else _op
+        _kernels.impl(_op, functools.partial(_kernel, _first), "PrivateUse1")
