@@ -43,7 +43,7 @@ def test_loop_example_is_found_and_its_fix_is_clean(rule):
         torch.manual_seed(0)
         with pg.watch() as watcher:
             exec(code_under(heading, rule), {})
-        assert alarms(watcher.report) == expected
+        assert alarms(watcher.report) == expected, str(watcher.report)
 
 
 @pytest.mark.parametrize("rule", RULES)

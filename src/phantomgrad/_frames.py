@@ -85,6 +85,8 @@ def is_user_file(filename: str) -> bool:
         {"site-packages", "dist-packages"} & set(path.parts)
     ):
         return False
+    if path.name == "typing_extensions.py":  # torch wraps what it has deprecated in this
+        return False
     torch = find_spec("torch")
     return not (torch and torch.origin and path.is_relative_to(Path(torch.origin).parent))
 

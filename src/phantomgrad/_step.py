@@ -26,8 +26,10 @@ from phantomgrad._rules.step._examine import examine
 from phantomgrad._tape import blame, errors, segments
 from phantomgrad._tape.cache import Cache
 from phantomgrad._tape.errors import Abort, OutOfMemory
-from phantomgrad._tape.model import Backward, Tape
+from phantomgrad._tape.exchanges import Crossings
+from phantomgrad._tape.model import Backward, Entry, Seeds, Tape, Value
 from phantomgrad._torch import dispatch, dynamo, graph
+from phantomgrad._torch.sharding import GatheredWeights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +58,15 @@ Outcome = Done | Skipped
 class StepAudit:
     """Records from `start` to `stop`, and judges each backward pass that is run through it."""
 
-    def __init__(self, undo: Undo | None = None, on_operation: dispatch.Handler | None = None):
+    def __init__(
+        self,
+        undo: Undo | None = None,
+        on_operation: dispatch.Handler | None = None,
+        gathered: GatheredWeights | None = None,
+    ) -> None:
         """`on_operation(op, args, kwargs)` is called before each operation, and must not raise."""
-        self.recorder = Recorder(undo, on_operation)
+        self.recorder = Recorder(undo, on_operation, gathered)
+        self._room = math.inf
 
     @property
     def operations(self) -> int:
@@ -67,6 +75,39 @@ class StepAudit:
     @property
     def bytes_held(self) -> int:
         return self.recorder.builder.retention.bytes_held
+
+    @property
+    def entries(self) -> Sequence[Entry]:
+        return tuple(self.recorder.builder.entries)
+
+    @property
+    def crossings(self) -> Crossings:
+        return self.recorder.builder.crossings
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [v.leaf for v in self.recorder.builder.leaves.values() if v.leaf is not None]
+
+    def roots(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Seeds | None:
+        """The values that a backward pass starts from. None if they are not on the tape."""
+        with _guarded([]):
+            found = self.recorder.tape(roots, seeds).roots
+            return None if self.recorder.builder.failure else found
+        return None
+
+    def replay(self, ends: Sequence[Value], work: Callable[[], None]) -> str | None:
+        """Call `work`, which may read all values that lead to `ends`. Gives why it failed."""
+        problems: list[Skipped] = []
+        tape = Tape(self.entries, [(value, torch.empty(0)) for value in ends])
+        with (
+            _interrupts.deferred(),
+            _guarded(problems),
+            random_state_kept(),
+            Cache(tape, self._room) as cache,
+        ):
+            work()
+            cache.verify()
+        return problems[0].reason if problems else None
 
     def start(self) -> None:
         self.recorder.start()
@@ -99,7 +140,10 @@ class StepAudit:
                     recorder.compiled.check_routes()
                     if builder.failure is None:
                         tape = recorder.tape(roots, gradients)
-                        size = sum(value.nbytes for value in builder.leaves.values())
+                        size = sum(
+                            value.nbytes // builder.shard_counts.get(key, 1)
+                            for key, value in builder.leaves.items()
+                        )
                         plain_peak = builder.retention.plain_peak(size)
                         watcher = BackwardObserver(recorder, roots)
                         hooks.enter_context(watcher.watching())
@@ -111,6 +155,7 @@ class StepAudit:
                 with _guarded(problems), random_state_kept():
                     backward = observer.result()
                     room, most = builder.retention.room(plain_peak, size)
+                    self._room = room
                     return self._replay(tape, backward, names, scaled, room, most)
         return problems[0]
 
@@ -148,13 +193,7 @@ class StepAudit:
         report = across_breaks(audit, examine)
         findings = [cause for f in report.findings for cause in _root_causes(audit, f)]
         report = dataclasses.replace(report, findings=tuple(findings))
-        sent = [
-            Unchecked(
-                reason=f"`{collective.name}` sends values between processes outside autograd",
-                location=locate(collective.trace),
-            )
-            for collective in self.recorder.operations.collectives_reaching(audit.entries)
-        ]
+        sent = [] if self.recorder.trains else list(_other_ranks(audit, self.crossings))
         sent += [
             Unchecked(reason=reason, location=locate(trace))
             for reason, trace in self.recorder.compiled.blind_spots.items()
@@ -182,6 +221,24 @@ def _root_causes(audit: Audit, finding: Finding) -> list[Finding]:
             found = [cause for cause in report.findings if cause.rule == "rounding"]
     is_explained = found and set(finding.params) <= {name for f in found for name in f.params}
     return found if is_explained else [finding, *found]
+
+
+def _other_ranks(audit: Audit, crossings: Crossings) -> Iterator[Unchecked]:
+    """What a dry run on one rank cannot judge."""
+    used = {entry.index for entry in audit.entries}
+    talking = [
+        audit.tape.entries[i] for i, o in audit.backward.observed.items() if o.has_collectives
+    ]
+    found = [(f"`{entry.custom.name}`", entry.trace) for entry in talking if entry.custom]
+    found = found or [
+        (f"`{exchange.transfer.name}`", exchange.trace)
+        for exchange in crossings.exchanges
+        if exchange.received and exchange.sent and exchange.position in used
+    ]
+    found = [*found, *crossings.unknown] or [("DTensor", ())] * crossings.needs_replay
+    for name, trace in dict.fromkeys(found):
+        reason = f"{name} sends values between processes. `watch` and `run` audit ranks together"
+        yield Unchecked(reason=reason, location=locate(trace))
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ class Job:
         if failures := [value for failed, value in answers if failed]:
             self.__exit__()
             self.__enter__()
-            raise AssertionError("\n".join(failures))
+            raise AssertionError(max(failures, key=len))
         return [value for _, value in answers]
 
     def report(self, train, *arguments, **options):
@@ -90,13 +90,13 @@ def alarms(report):
 
 
 def assert_proved(report):
-    assert alarms(report) == [], str(report)
-    assert report.unchecked == (), str(report)
+    assert alarms(report) == [], [f.message for f in report.findings if f.is_alarm]
+    assert [(item.reason, item.line) for item in report.unchecked] == []
     assert report.coverage["ranks"] == report.coverage["gradient"] == 1, report.unproved
 
 
 def _answer(pipe):
-    if not pipe.poll(120):
+    if not pipe.poll(60):
         return True, "a rank hangs"
     try:
         return pipe.recv()

@@ -78,7 +78,7 @@ def tensor_parallel(rank, fault=None, *, dtype=torch.float32, same_seed=False):
     for block in model.blocks:
         nn.init.zeros_(block.up.bias)  # a slice
         nn.init.zeros_(block.down.bias)  # a copy
-    optimizer = torch.optim.SGD(model.to(dtype).parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(model.to(dtype).parameters(), lr=2.0)
 
     def reduced(tensor):
         return summed(tensor, pair)
@@ -97,7 +97,7 @@ def tensor_parallel(rank, fault=None, *, dtype=torch.float32, same_seed=False):
         with_phantom(loss, model.blocks[0].up.weight.float(), fault).backward()  # backward
         group = None if fault == "wrong group" else replicas
         for weight in model.parameters() if size > 2 else ():
-            dist.all_reduce(weight.grad, group=group)
+            dist.all_reduce(weight.grad, group=group)  # reduce
             weight.grad /= dist.get_world_size(group)
         optimizer.step()
     return model
@@ -129,8 +129,8 @@ def expert_parallel(rank, fault=None):
     for x, y in batches(16, seed=rank):
         optimizer.zero_grad()
         hidden = model.stem(x)
-        answers = model.expert(Pair.apply(hidden, swapped, swapped)).tanh()
-        logits = model.head(hidden + Pair.apply(answers, swapped, swapped))  # return
+        answers = model.expert(Pair.apply(hidden, swapped, swapped)).tanh()  # expert
+        logits = model.head(hidden + Pair.apply(answers, swapped, swapped))
         with_phantom(cross_entropy(logits, y), answers, fault).backward()
         for weight in dense:
             dist.all_reduce(weight.grad)

@@ -20,7 +20,8 @@ from phantomgrad._tape.errors import Abort
 from phantomgrad._tape.model import Backward, Hazard, HookEdit, ObservedBackward, Region, Value
 from phantomgrad._tape.numerics import checksum, dense, differs, same
 from phantomgrad._tape.reverse import paired
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._torch import dispatch, distributed, graph
+from phantomgrad._torch.distributed import arrived
 
 Grads = Sequence[Tensor | None]
 
@@ -36,6 +37,7 @@ class _Running:
     inputs: Sequence[Tensor | None]
     """Keeps the memory that the function may write alive until it has been looked at."""
     marks: dict[Value, object]
+    collectives: int
     deposits: list[tuple[Value, Tensor]] = field(default_factory=list)
 
 
@@ -53,6 +55,7 @@ class BackwardObserver:
         self._hazards: list[Hazard] = []
         self._running: list[_Running] = []
         self._room = self._builder.retention.during_backward()
+        self._unkept: set[int] = set()
         self._arrivals: Counter[int] = Counter()
         self._borrowed: dict[int, int] = {}
         """The version of each `.grad` that stands in `_gradients` itself, by its leaf's `id`."""
@@ -139,6 +142,7 @@ class BackwardObserver:
         hazards = (
             self._hazards + self._builder.outside_writes.hazards() + self._builder.swapped_leaves()
         )
+        self._builder.crossings.needs_replay |= bool(self._unkept)
         return Backward(
             self._gradients,
             self._observed,
@@ -147,6 +151,8 @@ class BackwardObserver:
             tuple(self._builder.late_hook_edits),
             regions,
             self._checksums,
+            is_comparable=not self._builder.crossings.needs_replay,
+            unkept=frozenset(self._unkept),
         )
 
     def _summer(self, node: Node) -> Callable[[Grads], None]:
@@ -165,11 +171,21 @@ class BackwardObserver:
         if not (grad.requires_grad or grad.is_sparse) and grad.dtype == kept.dtype:
             self._gradients[id(leaf)], self._borrowed[id(leaf)] = grad, dispatch.version(grad)
 
+    def _is_too_large(self, leaf: int) -> bool:
+        """Keeping the whole gradient of each gathered weight would undo the sharding."""
+        return self._builder.shard_counts.get(leaf, 1) > 1 and self._builder.retention.is_large
+
     def _collector(self, value: Value) -> Callable[[Tensor | None], None]:
         def collect(grad: Tensor | None) -> None:
             # An implicit layer's backward may call `autograd.grad` for the weights. It then returns
             # what it got, so that would count twice.
             if grad is None or (self._running and not graph.is_accumulating(value.leaf)):
+                return
+            grad = arrived(grad)
+            if self._is_too_large(id(value.leaf)) or (
+                distributed.is_dtensor(value.leaf) and grad.shape != value.shape
+            ):
+                self._unkept.add(id(value.leaf))
                 return
             # Holding the tensor itself stops autograd from adopting it as `.grad` and editing it.
             kept = grad.detach().clone() if grad.requires_grad or grad.is_sparse else grad
@@ -187,7 +203,7 @@ class BackwardObserver:
         self, stack: contextlib.ExitStack, node: Node, boundary: Boundary, after: graph.HookTable
     ) -> None:
         entry = boundary.entry
-        custom = entry.custom
+        custom, crossings = entry.custom, self._builder.crossings
         assert custom is not None
 
         def begin(given: Grads) -> None:
@@ -199,13 +215,19 @@ class BackwardObserver:
                 inputs = [watch.alias() for watch in boundary.watches]
             copies, checksums = (_copies(given), ()) if fits else (None, _checksums(given))
             marks = {value: _mark(value) for value in leaves}
-            self._running.append(_Running(given, copies, checksums, inputs, marks))
+            self._running.append(
+                _Running(given, copies, checksums, inputs, marks, distributed.collectives_started())
+            )
 
         def end(returned: Grads, _: Grads) -> None:
             running = self._running.pop()
             copies, deposits = running.copies, running.deposits
             unseen = [v for v, mark in running.marks.items() if _mark(v) != mark and not deposits]
-            is_dropped = copies is None and custom.again is not None and not (deposits or unseen)
+            # What a nested backward pass starts, such as DDP's reductions, is not its own.
+            talks = running.collectives != distributed.collectives_started() and not deposits
+            crossings.talks[custom.name] = talks or crossings.talks.get(custom.name, False)
+            is_repeatable = custom.again is not None and not (deposits or unseen or talks)
+            is_dropped = copies is None and is_repeatable
             self._observed[entry.index] = ObservedBackward(
                 received=copies and [None if s is None else copies[s] for s in boundary.slots],
                 returned=None
@@ -213,6 +235,7 @@ class BackwardObserver:
                 else paired(custom.sources, _copies(returned)) + deposits,
                 nested=bool(deposits),
                 unseen=frozenset(unseen),
+                has_collectives=talks or custom.has_collectives,
             )
             if is_dropped:  # the replay runs it again, and may then get another gradient
                 self._hazards.append(Hazard("repeated", entry.trace, list(entry.results)))
@@ -222,7 +245,7 @@ class BackwardObserver:
                     watch.poll()
                 for now, was in zip(after, copies or running.checksums, strict=True):
                     if now is not None and was is not None:
-                        edited = differs(now.detach(), was)
+                        edited = differs(arrived(now).detach(), was)
                         self._hazards.append(
                             Hazard("upstream", entry.trace, [*entry.results], edited)
                         )
@@ -255,7 +278,7 @@ class BackwardObserver:
             after = _as_sequence(given if result is None else result)
             for value, old, new in zip(values, before, after, strict=False):
                 if value is not None and old is not None:
-                    new = torch.zeros_like(old) if new is None else new.detach()
+                    new = torch.zeros_like(old) if new is None else arrived(new).detach()
                     if new.shape == old.shape and not same(old, new):
                         self._hook_edits.append(HookEdit(value, site or trace, old, new.clone()))
             return result
@@ -287,12 +310,12 @@ def _as_sequence(grads: Any) -> Grads:
 
 
 def _copies(grads: Grads) -> Grads:
-    return [None if grad is None else grad.detach().clone() for grad in grads]
+    return [None if grad is None else arrived(grad).detach().clone() for grad in grads]
 
 
 def _checksums(grads: Grads) -> Grads:
     with dispatch.unobserved():
-        return [None if grad is None else checksum(grad.detach()) for grad in grads]
+        return [None if grad is None else checksum(arrived(grad).detach()) for grad in grads]
 
 
 def _mark(value: Value) -> object:

@@ -13,9 +13,12 @@ from phantomgrad._record.memory import Binding, Memory
 from phantomgrad._record.outside_writes import OutsideWrites, Watch
 from phantomgrad._record.retention import Retention
 from phantomgrad._tape import operators, synthetic
+from phantomgrad._tape.exchanges import Crossings, exchanged
 from phantomgrad._tape.model import Call, Custom, Entry, Hazard, HookEdit, Tape, Value, call_of
 from phantomgrad._tape.numerics import is_continuous, same
-from phantomgrad._torch import dispatch, graph
+from phantomgrad._tape.synthetic import Geometry
+from phantomgrad._torch import dispatch, distributed, graph
+from phantomgrad._torch.sharding import GatheredWeights, Sharded
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class Boundary:
 class TapeBuilder:
     """Reads tensors as values, and notes where the real graph parts from their data."""
 
-    def __init__(self) -> None:
+    def __init__(self, gathered: GatheredWeights) -> None:
         self.retention = Retention()
         self.failure: tuple[str, Trace] | None = None
         """Why and where recording was given up."""
@@ -46,6 +49,12 @@ class TapeBuilder:
         self.function: type | None = None
         """The innermost of them."""
         self.dead_checkpoint: Trace | None = None
+        self.unwrapping = 0
+        """How many operations on DTensors are running. Autograd knows no tensor inside them."""
+        self.crossings = Crossings()
+        self._gathered = gathered
+        self.shard_counts: dict[int, int] = {}
+        """For each leaf that is gathered from several ranks, by its `id`: from how many."""
         self.leaves: dict[int, Value] = {}
         self._pinned: dict[int, Value] = {}
         self.owners: dict[tuple[Node, int], Value] = {}
@@ -58,7 +67,7 @@ class TapeBuilder:
         """The results whose saved tensors go through each pack hook, as under checkpointing."""
         self.outside_writes = OutsideWrites(self.memory)
         self._deferred: tuple[Callable[[], None], Callable[[], bool]] | None = None
-        # FSDP frees a parameter's storage under it once the layer has run.
+        # FSDP swaps a parameter's contents for the gathered ones, which is no write of the user's.
         self._sharded = (
             "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
         )
@@ -66,7 +75,7 @@ class TapeBuilder:
     def abandon(self, reason: str) -> None:
         """Give up recording, and free what is held."""
         self.failure = self.failure or (reason, self.trace)
-        self._deferred = None
+        self._deferred, self.crossings = None, Crossings()
         for table in (
             self.entries, self.leaves, self._pinned, self.owners, self.boundaries, self.foreign,
             self.hazards, self.late_hook_edits, self.saving, self.outside_writes, self.memory,
@@ -89,7 +98,13 @@ class TapeBuilder:
             self.abandon(f"its record would not fit in {limit / 2**20:,.0f} MiB of memory")
 
     def append(
-        self, call: Call, results: Sequence[Value], trace: Trace, custom: Custom | None = None
+        self,
+        call: Call,
+        results: Sequence[Value],
+        trace: Trace,
+        custom: Custom | None = None,
+        *,
+        is_received: bool = False,
     ) -> Entry:
         """Add an entry. Its results still hold the user's own tensors, which they now give up."""
         entry = Entry(len(self.entries), call, tuple(results), trace, custom, self.dead_checkpoint)
@@ -97,7 +112,13 @@ class TapeBuilder:
             result.maker = entry.index
             self.memory.made(result)
         self.entries.append(entry)
-        self.retention.decide(entry)
+        if is_received:
+            self.retention.keep_unread(entry)
+        else:
+            self.retention.decide(entry)
+        for result in results if self._gathered.groups else ():
+            if self.memory.place(result)[0].volatile:  # a view of a gathered weight
+                result.tensor = None
         return entry
 
     def add(self, call: Call, data: Tensor, tracked: bool, trace: Trace = ()) -> Value:
@@ -107,15 +128,35 @@ class TapeBuilder:
         return value
 
     def constant(self, tensor: Tensor) -> Value:
-        if self._sharded and isinstance(tensor, torch.nn.Parameter):
-            self.memory.block(tensor).volatile = True
-        elif dispatch.is_weight(tensor):
+        if distributed.has_process_group() and (sharded := self._gathered.find(tensor)):
+            return self._gathered_weight(tensor, sharded)
+        if dispatch.is_weight(tensor):
             self.memory.block(tensor)  # a detached alias would not show that it is one
         return Value(tensor.detach())
 
+    def _gathered_weight(self, tensor: Tensor, sharded: Sharded) -> Value:
+        """FSDP frees this memory once the layer has run. So it is gathered again, or copied."""
+        value, block, gather = (
+            Value(tensor.detach()),
+            self.memory.block(tensor),
+            self._gathered.gather,
+        )
+        if not block.volatile:  # Only a shard of it stays on this rank.
+            size = tensor.untyped_storage().nbytes()
+            self.retention.weights += size // len(sharded.ranks) - size * block.is_counted
+            block.volatile, block.is_counted = True, True
+        if gather is not None:
+            base = tensor if tensor._base is None else tensor._base
+            geometry, start = Geometry.of(tensor), int(base.storage_offset())
+            value.tensor = None
+            value.recompute = lambda v: geometry.within(
+                gather(sharded).to(v.device, v.dtype), start
+            )
+        return value
+
     def may_be_live(self, tensor: Tensor) -> bool:
         self.settle()
-        if tensor.requires_grad or self.memory.binding(tensor):
+        if tensor.requires_grad or self.memory.binding(tensor := distributed.local(tensor)):
             return True
         block = self.memory.find(tensor)
         return block is not None and bool(block.writes)
@@ -123,6 +164,10 @@ class TapeBuilder:
     def read(self, tensor: Tensor) -> Value:
         """The value in a tensor now."""
         self.settle()
+        if (plain := distributed.local(tensor)) is not tensor:
+            return self._read_wrapper(tensor, plain)
+        if self.unwrapping and not tensor.requires_grad:
+            return self.current(tensor)
         if not is_continuous(tensor):
             binding = self.memory.binding(tensor)
             is_mask = binding is not None and self.memory.is_current(tensor, binding)
@@ -136,12 +181,43 @@ class TapeBuilder:
             binding = self._rebind(tensor, binding)
             if binding is None:
                 return self.constant(tensor)
+        elif tensor.requires_grad and self._is_received(binding.value) and tensor.is_leaf:
+            binding = self._bind_leaf(tensor, binding.value)  # a pipeline stage's input
         is_leaf = binding.value.leaf is tensor or id(tensor) in self._pinned
         if is_leaf and not tensor.requires_grad:
             return self._frozen(tensor, binding)
         if not is_leaf:
             self._reconcile(tensor, binding)
         return binding.value
+
+    def _read_wrapper(self, wrapper: Tensor, plain: Tensor) -> Value:
+        """The value in the plain tensor inside a DTensor, or a collective's result."""
+        if dispatch.is_wrapper(plain):
+            raise NotImplementedError(f"a DTensor of {type(plain).__name__} cannot be replayed")
+        if distributed.has_process_group():
+            self._gathered.find(wrapper)
+        value = self.current(plain)
+        if wrapper.requires_grad and wrapper.is_leaf and value.leaf is not wrapper:
+            is_cut_loose = value.live and not isinstance(wrapper, torch.nn.Parameter)
+            if not is_cut_loose or self._is_received(value):
+                value = self._bind_leaf(wrapper, value if is_cut_loose else None).value
+        if wrapper.requires_grad and torch.is_grad_enabled() and not self.depth:
+            if not (value.tracked or wrapper.is_leaf):
+                self.abandon(f"the history of a {type(wrapper).__name__} was not recorded")
+            self.crossings.needs_replay |= distributed.is_dtensor(wrapper)
+        return value
+
+    def _is_received(self, value: Value) -> bool:
+        """Whether a value came from another rank, and has at most been copied since."""
+        while value.maker >= 0 and not value.tracked:
+            call = self.entries[value.maker].call
+            if call.op is exchanged:
+                return True
+            sources = [source for source in call.inputs if source.live]
+            if len(sources) != 1 or call.name not in operators.COPYING:
+                break
+            value = sources[0]
+        return False
 
     def _frozen(self, tensor: Tensor, binding: Binding) -> Value:
         """A leaf that has stopped requiring grad: a break if it is being judged, or else data."""
@@ -219,6 +295,9 @@ class TapeBuilder:
             return self._rebind_pinned(tensor, old)
         value, writes = self.memory.contents(tensor, old)
         is_weight = isinstance(tensor, torch.nn.Parameter)
+        is_input = node is None and tensor.requires_grad and not is_weight
+        if is_input and value is not None and self._is_received(value):
+            return self._bind_leaf(tensor, value)
         if (
             node is None
             and (tensor.requires_grad or is_weight)
@@ -283,11 +362,15 @@ class TapeBuilder:
             entry.call.name.removeprefix("_foreach_") in operators.AVERAGING for entry in history
         )
 
-    def _bind_leaf(self, tensor: Tensor) -> Binding:
+    def _bind_leaf(self, leaf: Tensor, origin: Value | None = None) -> Binding:
         # A leaf that was written starts afresh: its gradient is taken at its new contents.
-        value = self.constant(tensor)
-        value.live, value.tracked, value.leaf = True, True, tensor
-        self.leaves[id(tensor)] = self.memory.hold(value)
+        value = self.constant(tensor := distributed.local(leaf))
+        value.live, value.tracked, value.leaf = True, True, leaf
+        self.leaves[id(leaf)] = self.memory.hold(value)
+        if origin is not None:
+            self.crossings.origins[value] = origin
+        if value.tensor is None and (sharded := self._gathered.find(tensor)) is not None:
+            self.shard_counts[id(leaf)] = len(sharded.ranks)
         if not self.memory.block(tensor).writes:
             self.memory.write(tensor, value, self.trace)
         return self.memory.bind(tensor, value)

@@ -202,6 +202,8 @@ class CompiledCalls:
                 results = twin_of(call.graph)(*copies)
                 states = call.random_states()
         except Exception as error:  # the compiled code may well manage what the twin cannot
+            if isinstance(error, _Collective):
+                builder.crossings.unknown.append(("compiled code", call.trace))
             return _Twin(may_talk=isinstance(error, _Collective) or graph.has_process_group())
         finally:
             self._in_twin = False

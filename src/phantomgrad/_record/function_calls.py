@@ -88,17 +88,17 @@ class FunctionCalls:
         with_grad: bool,
     ) -> tuple[Any, Callable[[], None]]:
         """The result of `run`, and a function that puts the end of the call on the tape."""
-        builder, collectives, opening = self._builder, self._operations.collectives, None
+        builder, opening = self._builder, None
         casts = device.autocast_settings()
         with self._methods.event(), torch.set_grad_enabled(with_grad):
             opening = functions.enter(builder, function, args, kwargs, casts)
         if opening is None:
             return run(), lambda: None
-        escapes, observed = self._escapes.count, len(collectives)
+        escapes, observed = self._escapes.count, self._operations.collectives
         draws, first = self._operations.draws, len(self._operations.draws)
         with functions.running(builder, opening):
             result = run()
-        seen, local = self._escapes.count == escapes, len(collectives) == observed
+        seen, local = self._escapes.count == escapes, self._operations.collectives == observed
         # It may draw from a generator of its own, which only its operations show.
         opening.again.random += tuple(draws[first:])
 

@@ -10,6 +10,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from phantomgrad._frames import Trace
+from phantomgrad._record import wrappers
 from phantomgrad._record.builder import Boundary, TapeBuilder
 from phantomgrad._record.outside_writes import Watch
 from phantomgrad._record.undo import side_effects_undone
@@ -31,6 +32,9 @@ class Opening:
     connected: bool
     """One of its own arguments requires grad, so it will get a node."""
     watches: Sequence[Watch]
+    is_transparent: bool
+    exchanges: int
+    """How many had been recorded before it."""
 
     @property
     def is_checkpoint(self) -> bool:
@@ -46,11 +50,12 @@ def enter(
 ) -> Opening:
     """Read the function's inputs, before its forward runs."""
     tensors = tensors_in((args, kwargs))
+    is_transparent = wrappers.is_transparent(function, tensors)
     values = [builder.memory.hold(builder.read(tensor)) for tensor in tensors]
     watches = [
         watch
         for tensor, value in zip(tensors, values, strict=True)
-        if value.tracked and value.leaf is None
+        if value.tracked and value.leaf is None and not is_transparent
         if (watch := builder.outside_writes.add(tensor, value, builder.trace))
     ]
     supply = iter(values)
@@ -66,7 +71,15 @@ def enter(
     sources = tuple(slot for slot in (*slots, *keywords.values()) if isinstance(slot, Value))
     connected = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
     return Opening(
-        function, again, sources, len(builder.entries), builder.trace, connected, watches
+        function,
+        again,
+        sources,
+        len(builder.entries),
+        builder.trace,
+        connected,
+        watches,
+        is_transparent,
+        len(builder.crossings.exchanges),
     )
 
 
@@ -77,10 +90,12 @@ def running(builder: TapeBuilder, opening: Opening) -> Iterator[None]:
     if opening.is_checkpoint and torch.is_grad_enabled() and not opening.connected:
         builder.dead_checkpoint = opening.trace
     builder.depth += 1
+    builder.unwrapping += opening.is_transparent
     try:
         yield
     finally:
         builder.depth -= 1
+        builder.unwrapping -= opening.is_transparent
         builder.function, builder.dead_checkpoint = outer
 
 
@@ -90,6 +105,10 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
     `seen`: no live number left torch inside. `local`: it did not talk to other processes.
     """
     outputs = tensors_in(result)
+    if opening.is_transparent or wrappers.any_in(outputs):
+        builder.trace = opening.trace
+        wrappers.leave_transparent(builder, opening.function, opening.start, outputs)
+        return
     inner = [builder.current(output) for output in outputs]
     node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
     if node is not None and graph.function_of(node) is not opening.function:
@@ -100,9 +119,11 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
     )
     inside = [entry.call for entry in builder.entries[opening.start :]]
     extended = [c for c in inside if c.info.is_operator and not c.info.is_builtin]
-    if not opening.is_checkpoint:
-        local = local and not any(call.name in operators.IMPLICIT_SAMPLERS for call in inside)
-    opaque = not local or (not opening.is_checkpoint and (lost or bool(extended) or not seen))
+    samples = not opening.is_checkpoint and any(
+        c.name in operators.IMPLICIT_SAMPLERS for c in inside
+    )
+    local = local and not samples
+    opaque = not opening.is_checkpoint and (samples or lost or bool(extended) or not seen)
     inputs = opening.again.inputs
     if node is None and not (opaque and local and any(value.live for value in inputs)):
         return
@@ -125,6 +146,7 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
         None if opaque else opening.start,
         again,
         opening.is_checkpoint,
+        any(e.sent or e.received for e in builder.crossings.exchanges[opening.exchanges :]),
     )
     entry = builder.append(call, results, opening.trace, custom if node else None)
     for output, value in zip(outputs, results, strict=True):

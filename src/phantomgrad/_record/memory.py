@@ -38,6 +38,8 @@ class Block:
     """Its bytes are known to `Retention`, as a weight's or as ones that the tape keeps."""
     volatile: bool = False
     """It may be freed or written at any time without a word, so its values are copied at once."""
+    is_received: bool = False
+    """A collective fills it, and may not have finished."""
 
 
 @dataclass(eq=False, slots=True)
@@ -93,7 +95,15 @@ class Memory:
 
     def place(self, value: Value) -> tuple[Block, Geometry | None]:
         """Where in the user's memory a value was made, or else where its numbers are now."""
+        if value not in self._places and value.tensor is None:
+            return Block(None), None
         return self._places.get(value) or self._locate(value.data)
+
+    def points_into(self, storage: torch.UntypedStorage) -> bool:
+        """Whether the tape would lose numbers if this storage were emptied."""
+        block = self._blocks.get(storage._cdata)
+        tensors = (value.tensor for value in block.held) if block else ()
+        return any(tensor is not None and self.find(tensor) is block for tensor in tensors)
 
     def made(self, value: Value) -> None:
         """Note where a new result lies, before its tensor may be dropped."""
@@ -134,6 +144,8 @@ class Memory:
         """Make sure that the value's numbers, if it has them, outlast a write to its memory."""
         if (place := self._places.get(value)) is not None:
             block = place[0]
+        elif value.tensor is None:  # a sharded weight, which is gathered again
+            return value
         else:
             block = self.block(value.data)
             if not block.is_counted:

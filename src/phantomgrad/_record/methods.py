@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
 from phantomgrad._frames import Trace
+from phantomgrad._record import engines
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.operations import Operations
@@ -106,6 +107,7 @@ class TensorMethods:
         def assign(tensor: Tensor, data: Tensor) -> None:
             builder = self._builder
             noticed = self.listening() and isinstance(data, Tensor) and not is_lazy(tensor)
+            noticed = noticed and not engines.is_caller(_frames.capture())
             if noticed := noticed and (builder.may_be_live(tensor) or builder.may_be_live(data)):
                 with self.event():
                     self._live(tensor)  # what autograd will go on taking it for

@@ -2,39 +2,27 @@
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from phantomgrad import _frames, _interrupts
-from phantomgrad._frames import Trace
-from phantomgrad._record import derived
+from phantomgrad._record import collectives, derived, engines, wrappers
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.escapes import Escapes
 from phantomgrad._record.invocation import Invocation
-from phantomgrad._record.memory import Block, Write
+from phantomgrad._record.memory import Write
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape import operators, synthetic
-from phantomgrad._tape.model import Call, Entry, Hazard, Value, call_of, substitute, tensors_in
+from phantomgrad._tape.model import Call, Hazard, Value, call_of, substitute, tensors_in
 from phantomgrad._tape.numerics import is_continuous
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import device, dispatch, graph
 from phantomgrad._torch.dispatch import Op
 
 _UNTAPED = operators.SHAPE_ONLY | operators.REBINDING
-
-
-@dataclass(frozen=True)
-class Collective:
-    """An exchange between processes."""
-
-    name: str
-    trace: Trace
-    blocks: frozenset[Block]
-    """The memory of its tensors, if it sent live values outside any custom function."""
 
 
 class Operations:
@@ -51,7 +39,8 @@ class Operations:
         self._builder, self._escapes, self._undo = builder, escapes, undo
         self.mode = dispatch.Mode(self._dispatch)
         self.thread = threading.get_ident()
-        self.collectives: list[Collective] = []
+        self.collectives = 0
+        """How many have run, whatever they carried."""
         self.draws: list[tuple[device.RandomSource, Tensor]] = []
         """The generators that were drawn from inside custom functions, with their states before."""
 
@@ -64,24 +53,27 @@ class Operations:
         finally:
             self.mode.remove()
 
-    def collectives_reaching(self, entries: Iterable[Entry]) -> list[Collective]:
-        """Those that were given live values, and whose tensors these entries use."""
-        if not self.collectives:
-            return []
-        inputs = [value for entry in entries for value in entry.call.inputs if not value.tracked]
-        used = {self._builder.memory.place(value)[0] for value in inputs}
-        return list({c.trace: c for c in self.collectives if c.blocks & used}.values())
-
     def _dispatch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _interrupts.check()
         if self._on_operation is not None:
             self._on_operation(op, args, kwargs)
+        if self._builder.unwrapping and dispatch.is_faking():
+            return op(*args, **kwargs)
         invocation = call = None
+        started: list[collectives.Started] = []
+        is_wrapped = False
         try:
             invocation = Invocation(op, args, kwargs)
-            call = self._before(invocation)
+            is_wrapped = not self._builder.failure and wrappers.any_in(invocation.tensors)
+            if invocation.info.is_collective and not (is_wrapped or self._builder.failure):
+                self.collectives += 1
+                self._locate()
+                started = collectives.start(self._builder, invocation)
+            call = None if is_wrapped else self._before(invocation)
         except Exception as error:
             self._builder.abandon(f"recording failed with {error!r}")
+        if is_wrapped and invocation is not None:
+            return self._unwrap(invocation)
         try:
             result = op(*args, **kwargs)
         except Exception as error:
@@ -91,6 +83,10 @@ class Operations:
         try:
             if invocation is not None:
                 self._after(invocation, call, tensors_in(result))
+            if started and not self._builder.failure:
+                collectives.finish(self._builder, started, tensors_in(result))
+            elif type(result) is float:
+                self._builder.crossings.numbers.append(result)
         except Exception as error:
             self._builder.abandon(f"recording failed with {error!r}")
         return result
@@ -122,7 +118,7 @@ class Operations:
             self.draws += invocation.random
         call = None
         if info.is_collective:
-            self._exchange(info.name, invocation.tensors)
+            pass  # `collectives.start` has read its operands.
         elif invocation.random and (call := derived.draw(invocation, builder.retention)):
             self._locate()
         elif info.name not in _UNTAPED and (
@@ -134,19 +130,23 @@ class Operations:
             )
         ):
             self._locate()
-            call = self._call(invocation.as_recorded())
+            if not engines.moves_weights(builder, invocation):
+                call = self._call(invocation.as_recorded())
         for tensor in targets:
             self._overwrite(tensor)
         return call
 
-    def _exchange(self, name: str, tensors: list[Tensor]) -> None:
+    def _unwrap(self, invocation: Invocation) -> Any:
+        """Read the wrappers among the operands, and record what becomes of their insides."""
         builder = self._builder
-        self._locate()
-        live = not builder.depth and any(
-            builder.may_be_live(t) and builder.read(t).live for t in tensors
-        )
-        blocks = frozenset(map(builder.memory.block, tensors if live else ()))
-        self.collectives.append(Collective(name, builder.trace, blocks))
+        try:
+            self._locate()
+            for tensor in filter(builder.may_be_live, invocation.tensors):
+                builder.read(tensor)
+        except Exception as error:
+            builder.abandon(f"recording failed with {error!r}")
+        with wrappers.unwrapping(builder):
+            return self.mode.inside(invocation.op, invocation.args, invocation.kwargs)
 
     def _call(self, invocation: Invocation) -> Call | None:
         builder, info, tensors = self._builder, invocation.info, invocation.tensors

@@ -66,7 +66,7 @@ class OutsideWrites:
         self, tensor: Tensor, value: Value, trace: Trace, *, exposed: bool = False
     ) -> Watch | None:
         block = self._memory.block(tensor)
-        if block.storage is None or block.volatile:
+        if block.storage is None or block.volatile or block.is_received:
             return None
         self._memory.hold(value)
         sharing = self._memory.release(block)

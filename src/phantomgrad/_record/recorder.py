@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
+from phantomgrad._record import collectives
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.compiled import CompiledCalls
 from phantomgrad._record.escapes import Escapes
@@ -18,7 +19,9 @@ from phantomgrad._record.operations import Operations
 from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tape
 from phantomgrad._torch import dispatch, dynamo
+from phantomgrad._torch.distributed import arrived
 from phantomgrad._torch.patches import PatchSet
+from phantomgrad._torch.sharding import GatheredWeights
 
 
 class Recorder:
@@ -28,16 +31,19 @@ class Recorder:
         self,
         undo: Undo | None = None,
         on_operation: dispatch.Handler | None = None,
+        gathered: GatheredWeights | None = None,
     ) -> None:
         self.trains = undo is None
         """The backward pass is the user's own, and not a dry run."""
-        self.builder = TapeBuilder()
+        self.builder = TapeBuilder(gathered or GatheredWeights())
         self._escapes = escapes = Escapes(self.builder)
         self.operations = Operations(self.builder, escapes, undo, on_operation)
         self.methods = TensorMethods(self.builder, escapes, self.operations)
         functions = FunctionCalls(self.builder, escapes, self.operations, self.methods)
         self.compiled = CompiledCalls(self.builder, self.methods, self.operations.mode, undo)
-        self._patches = PatchSet([*self.methods.patches(), *functions.patches()])
+        self._patches = PatchSet(
+            [*self.methods.patches(), *functions.patches(), *collectives.patches()]
+        )
         self._installed = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -54,7 +60,7 @@ class Recorder:
         get to them only much later."""
         self.stop()
         self.builder.abandon("it was over")
-        for table in (self._escapes, self.operations.collectives, self.operations.draws):
+        for table in (self._escapes, self.operations.draws):
             table.clear()
         self.methods.hook_tables.clear()
         self.compiled.runs.clear()
@@ -83,8 +89,11 @@ class Recorder:
         with torch.enable_grad():
             values = [builder.read(root) for root in roots]
         pairs = [
-            (builder.memory.keep(value, root), torch.ones_like(root) if s is None else s.detach())
-            for value, root, s in zip(values, roots, seeds, strict=True)
+            (
+                builder.memory.keep(value, root),
+                torch.ones_like(root) if seed is None else arrived(seed).detach(),
+            )
+            for value, root, seed in zip(values, map(arrived, roots), seeds, strict=True)
         ]
         hazards = (*builder.hazards, *builder.saving.values())
         return Tape(tuple(builder.entries), pairs, hazards, dict(builder.foreign))

@@ -79,6 +79,12 @@ class Retention:
                     value.checksum, self._since_checksum = checksum(value.data.detach()), 0
                 value.tensor = None
 
+    def keep_unread(self, entry: Entry) -> None:
+        """Keep what a collective gives, which may not have arrived yet."""
+        for value in entry.results:
+            value.tensor = value.data.detach()
+            self.kept += value.nbytes
+
     def keep(self, value: Value, tensor: Tensor) -> None:
         if self._droppable is not None:
             self._droppable.pop(value, None)

@@ -93,6 +93,8 @@ class Custom:
     again: Call | None
     """The whole function as one call, where it is safe to call again."""
     is_checkpoint: bool = False
+    has_collectives: bool = False
+    """Its forward sends live values to other ranks, or receives them."""
 
 
 @dataclass(eq=False, slots=True)
@@ -184,6 +186,8 @@ class ObservedBackward:
     nested: bool
     unseen: frozenset[Value] = frozenset()
     """Parameters whose `.grad` it wrote by hand."""
+    has_collectives: bool = False
+    """It talked to other ranks, so one rank alone cannot say whether it is right."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +206,10 @@ class Backward:
     """What each compiled graph that has a twin was given, and what it gave."""
     checksums: Mapping[Value, Tensor] = field(default_factory=dict)
     """Of the gradients that some values got, to tell at which hazard a replay parts from them."""
+    is_comparable: bool = True
+    """False where only the ranks together can say what `gradients` should be."""
+    unkept: frozenset[int] = frozenset()
+    """The gathered weights that got a gradient, which is not in `gradients` for lack of room."""
 
 
 def substitute(tree: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -80,6 +80,9 @@ MOVING = (
 )
 """They only move numbers about."""
 
+COPYING = MOVING | _names("_to_copy identity overlay")
+"""What is done to a tensor just before it is sent, or just after: `x.detach().contiguous()`."""
+
 EXACT = MOVING | _names("""
     neg abs relu threshold hardtanh clamp clamp_min clamp_max maximum minimum max min amax amin
     sort topk kthvalue median cummax cummin max_pool2d_with_indices max_pool3d_with_indices

@@ -103,4 +103,7 @@ def _alive_before(entries: Sequence[Entry], last_use: Mapping[Value, int]) -> li
 
 def _is_alias(entry: Entry) -> bool:
     call = entry.call
-    return call.info.is_view or call.name in operators.RESHAPING or call.op in synthetic.ALIASING
+    if call.info.is_view or call.name in operators.RESHAPING or call.op in synthetic.ALIASING:
+        # A view of a sharded weight is what keeps the gathered copy in memory.
+        return not any(value.maker < 0 and value.tensor is None for value in call.inputs)
+    return False

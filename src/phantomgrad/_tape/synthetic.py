@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from phantomgrad._tape.exchanges import exchanged
 from phantomgrad._tape.model import substitute, tensors_in
 from phantomgrad._tape.numerics import cast, is_continuous, noise, widen
 from phantomgrad._torch.dispatch import Op
@@ -145,7 +146,7 @@ def with_scalar(scalar: Tensor, op: Op, place: int | str, arguments: dict[int | 
     return result + cast((scalar - scalar.detach()).to(slope) * slope, result.dtype, result.device)
 
 
-GUESSED = frozenset({unknown, unknown_results})
+GUESSED = frozenset({unknown, unknown_results, exchanged})
 """These repeat what was recorded, whatever their inputs."""
 
 ALIASING = frozenset({identity, copied_in, bypass})

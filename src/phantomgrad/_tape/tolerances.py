@@ -22,6 +22,17 @@ def secant(eps: float) -> float:
     return 2 * gradient(eps)
 
 
+def across_ranks(eps: float, *, is_replayed: bool) -> float:
+    """How far a gradient that ranks have combined may be from the true one.
+
+    Whatever their dtype, gradients often travel and are added up in bfloat16, which makes 1.6%. A
+    replay with true adjoints rounds at other places all along the way, and sketches blur a length
+    by a third, so that gets four times `gradient`: 12% in bfloat16. A missing or doubled reduction
+    is off by 30% or more.
+    """
+    return max(2 * 2.0**-7, gradient(eps) * (4 if is_replayed else 1))
+
+
 def cancellation(eps: float) -> float:
     """The share of a sum of gradients that may remain where its parts cancel exactly.
 

@@ -36,7 +36,7 @@ class Mode(TorchDispatchMode):
 
     def __init__(self, handler: Handler) -> None:
         TorchDispatchMode.__init__(self)
-        self._handler = handler
+        self._handler, self._is_declining = handler, False
         self.on_result: Callable[[Op, Any, dict[str, Any], Any], None] | None = None
         """Called after each operation, with its arguments and its result. It must not raise."""
 
@@ -44,6 +44,9 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        if self._is_declining:
+            self._is_declining = False
+            return NotImplemented
         result = self._handler(func, args, kwargs or {})
         if self.on_result is not None:
             self.on_result(func, args, kwargs or {}, result)
@@ -67,6 +70,16 @@ class Mode(TorchDispatchMode):
         """Go below every other mode, since those leave the stack by taking whatever is on top."""
         with _lifted(above=None):
             TorchDispatchMode.__enter__(self)
+
+    def inside(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """From the handler: run an operation on a subclass, and see the ones that it comes to."""
+        self._is_declining = True
+        _python_dispatch._push_mode(self)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self._is_declining = False
+            _python_dispatch._pop_mode()
 
     def drop(self) -> None:
         """Leave the stack for the rest of a backward node, after which autograd puts it back."""
@@ -167,7 +180,7 @@ def _operator_info(op: torch._ops.OpOverload[Any, Any]) -> OpInfo:
         name if name.endswith("__") else name.removesuffix("_"),
         is_operator=True,
         is_builtin=is_builtin,
-        is_collective="c10d" in op.namespace,
+        is_collective="c10d" in op.namespace or name == "_dtensor::shard_dim_alltoall",
         is_view=bool(op.is_view),
         is_inplace_view=torch.Tag.inplace_view in op.tags,
         is_pointwise=torch.Tag.pointwise in op.tags,
@@ -222,6 +235,11 @@ def decomposition(op: Op) -> Op | None:
     if not isinstance(op, torch._ops.OpOverload) or op not in decomposition_table:
         return None
     return lambda *args, **kwargs: tree_leaves(decomposition_table[op](*args, **kwargs))
+
+
+def is_faking() -> bool:
+    """Whether operations run on fake tensors, as DTensor's do to work out a result's shape."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_wrapper(tensor: Tensor) -> bool:

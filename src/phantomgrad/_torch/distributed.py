@@ -3,13 +3,11 @@
 import datetime
 import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -111,22 +109,3 @@ def replicas(wrapper: DistributedDataParallel) -> Iterator[tuple[Tensor, tuple[i
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor or a flat parameter, of which ranks may hold different parts."""
     return hasattr(tensor, "placements") or hasattr(tensor, "_is_flat_param")
-
-
-def gathered(module: Module) -> Iterator[tuple[Tensor, Tensor]]:
-    """Under FSDP2, each whole parameter that forward uses, with the shard that is trained."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
-        return
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    for group in filter(None, groups):
-        for parameter in group.fsdp_params:
-            if (whole := getattr(parameter, "_unsharded_param", None)) is not None:
-                yield whole, parameter.sharded_param
-
-
-def is_fully_shard(frame: FrameType) -> bool:
-    """Whether a frame is FSDP2's own."""
-    module: str = frame.f_globals.get("__name__", "")
-    return module.startswith("torch.distributed.fsdp._fully_shard")

@@ -514,12 +514,12 @@ def _step_ends(optimizer: Optimizer, _args: Any, _kwargs: Any) -> None:
         _listener.step_ends(optimizer, sys._getframe(1))
 
 
-def asking_before_freeing(may_free: Callable[[torch.UntypedStorage, FrameType], bool]) -> PatchSet:
+def asking_before_freeing(may_free: Callable[[torch.UntypedStorage], bool]) -> PatchSet:
     """Ask before a storage is emptied under its tensors, as sharding does."""
 
     def wrap(real: Any) -> Any:
         def resize_(self: torch.UntypedStorage, size: int) -> Any:
-            if size == 0 and self.nbytes() and not may_free(self, sys._getframe(1)):
+            if size == 0 and self.nbytes() and not may_free(self):
                 return self
             return real(self, size)
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from phantomgrad._frames import Trace, capture, is_auditor_file, locate
-from phantomgrad._record import budget
 from phantomgrad._step import Done, StepAudit
 from phantomgrad._tape.model import Tape, tensors_in
-from phantomgrad._torch import dispatch, distributed, loop_nodes, loop_patches
+from phantomgrad._torch import dispatch, loop_nodes, loop_patches
 from phantomgrad._torch.loop_nodes import gradient_of, next_number, number_of, storage_of, unseen
 from phantomgrad._torch.loop_patches import Access, BackwardCall
+from phantomgrad._torch.sharding import GatheredWeights
 from phantomgrad._watch.events import BackwardPass, RecordedForward
 from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.parameters import TrackedParameter, alive
@@ -92,8 +92,9 @@ class _Averages:
 class _Recording:
     """A `StepAudit` that stays within its limits, and learns which line made each node."""
 
-    def __init__(self, limits: _Limits, on_write: OnWrite) -> None:
-        self.audit = StepAudit(on_operation=self._observe)
+    def __init__(self, limits: _Limits, on_write: OnWrite, gathered: GatheredWeights) -> None:
+        self._gathered = gathered
+        self.audit = StepAudit(None, self._observe, self._gathered)
         self.limits, self._on_write = limits, on_write
         self.first = self._latest = next_number()
         """The number of the first node that was recorded."""
@@ -111,7 +112,6 @@ class _Recording:
         self._thread = threading.get_ident()
         self._pause: contextlib.ExitStack | None = None
         self.is_analysing = False
-        self._kept: dict[int, int] = {}
         self._patches = loop_patches.asking_before_freeing(self._may_free)
 
     @property
@@ -157,16 +157,11 @@ class _Recording:
         place = bisect.bisect_left(self._numbers, number)
         return self._sites[place] if number >= self.first and place < len(self._sites) else ()
 
-    def _may_free(self, storage: torch.UntypedStorage, frame: FrameType) -> bool:
-        """The tape points into memory that sharding frees under its tensors.
-
-        FSDP2 does not mind if that is put off until its next step. Anything else ends the tape.
-        """
-        if self.is_over or self._pause or not self.audit.operations:
+    def _may_free(self, storage: torch.UntypedStorage) -> bool:
+        """Emptying a storage that the tape points into ends it, or is put off during an audit."""
+        if self.is_over or not self.audit.recorder.builder.memory.points_into(storage):
             return True
-        self._kept[storage.data_ptr()] = storage.nbytes()
-        fits = sum(self._kept.values()) < min(budget.configured(), budget.available(storage.device))
-        if self.is_analysing or (fits and distributed.is_fully_shard(frame)):
+        if self.is_analysing:
             return False
         self.failure = "the step was not audited: memory that its record needs was freed"
         self.stop()
@@ -216,7 +211,7 @@ class _Recording:
             sys.setprofile(None)
             if self.limits.restarts and not self.is_over:
                 self.audit.stop()
-                self.audit = StepAudit(on_operation=self._observe)
+                self.audit = StepAudit(None, self._observe, self._gathered)
                 self.start()
             else:
                 self.stop()
@@ -241,7 +236,9 @@ class Audits:
         self._cost = 0.0
         run.parameters.on_model_deleted = self.release
         self.tracer = Tracer(run.emit)
+        self._failure: str | None = None
         run.site_of_node = lambda number: self._recording.site(number) if self._recording else ()
+        run.recording = lambda: r.audit if (r := self._recording) and not r.is_over else None
 
     @property
     def is_recording(self) -> bool:
@@ -254,7 +251,7 @@ class Audits:
     def start(self) -> None:
         """Begin to record, with a fresh tape."""
         self.stop()
-        self._recording = _Recording(self._limits, self._on_write)
+        self._recording = _Recording(self._limits, self._on_write, self._run.gathered)
         for parameter, tensor in alive(self._run.parameters):
             if parameter.is_trainable:
                 self._recording.guard(Access.WEIGHT, parameter, tensor)
@@ -300,8 +297,7 @@ class Audits:
         recording, self._recording = self._recording, None
         if recording is not None:
             recording.stop()
-            if recording.failure:
-                self._run.findings.skip(recording.failure)
+            self._failure = recording.failure or self._failure
             self._cost += recording.operations * _SECONDS_PER_OPERATION
 
     def close(self) -> None:
@@ -322,12 +318,16 @@ class Audits:
             return None
         # The first microbatch from a line stands for the others.
         is_asked_for = self._is_exhaustive or coming.place in self.requested
-        if not is_asked_for and (coming.layout.shape, coming.site) in self._in_this_step:
+        # Two pipeline stages on one rank may have the same shape, and are not the same.
+        marks = {(coming.layout.shape, coming.site), *(p for p in coming.reaches if p.is_trainable)}
+        if not is_asked_for and marks <= self._in_this_step:
             has_all_lines = self._last_sites is not None and self._last_sites <= self._sites
-            if has_all_lines and coming.place > max(self.requested, default=0):
+            # Where collectives lie on the tape, the ranks go back through every microbatch.
+            is_needed = recording.audit.crossings.span_ranks
+            if has_all_lines and not is_needed and coming.place > max(self.requested, default=0):
                 self.stop()
             return None
-        self._in_this_step.add((coming.layout.shape, coming.site))
+        self._in_this_step |= marks
         for node, parameter in sorted(graph.uses(), key=lambda use: -number_of(use[0])):
             parameter.origin = recording.site(number_of(node)) or parameter.origin
         leaves = {parameter: node.variable for parameter, node in graph.leaves.items()}
@@ -391,6 +391,9 @@ class Audits:
             self._limits = _Limits(*grown, limits.restarts)
         self.stop()
         self.tracer.pause()
+        if self._failure and not was_audited:  # A later recording may have made up for it.
+            self._run.findings.skip(self._failure)
+        self._failure = None
         cost, self._cost, self._in_this_step = self._cost, 0.0, set()
         self._last_sites, self._sites = self._sites, set()
         return was_audited, cost

@@ -438,6 +438,9 @@ class GradientHistory:
             elif account.passes and gradient is not None:
                 found.accounted.add(parameter)
             edits += account.edits
+        # The last line to touch a gradient may itself be a collective, which no formula describes.
+        if not all(change.has_formula for edit in edits for change in edit.changes.values()):
+            self._collectives.note()
         found.gradient_edits = _by_line(edits, across_ranks=self._collectives.are_seen)
         found.zeroed_at = self._zeroed_at
         held = {done for window in self._windows.values() for done in window.passes}

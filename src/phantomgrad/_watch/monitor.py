@@ -96,6 +96,7 @@ class Monitor:
         """`announce` gets each finding as it is found, and `tick` is called after each step."""
         self._options, self._announce, self._tick = options, announce, tick
         self.run = run = Run(FindingStore(settings.accept, self._found), self._emit)
+        run.every = options.every
         self.is_muted = False
         self.known_accesses: set[tuple[int, int]] = set()
         self.has_stopped = False
@@ -653,7 +654,8 @@ class Monitor:
         self._weights.end_step()
 
         requests, run.requests = run.requests, Requests()
-        audits.is_wanted = scheduler.audits(run.step, requests)
+        is_wanted = scheduler.audits(run.step, requests)
+        audits.is_wanted = bool(self._safely(run.decides_audit, run.step, is_wanted))
         audits.requested, self._first_pass = requests.passes, self._passes + 1
         # A new line may have changed weights whose optimizer has its turn in the next step.
         was_new = self._routine.end_step()

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from phantomgrad._frames import is_user_file
-from phantomgrad._torch import distributed
+from phantomgrad._torch import sharding
 from phantomgrad._watch.parameters import Parameters, TrackedParameter
 
 _T = TypeVar("_T")
@@ -44,7 +44,7 @@ def of_module(model: Module) -> dict[str, Tensor]:
 
 def link_shards(parameters: Parameters) -> bool:
     """Tell `parameters` which leaves stand for the shards that FSDP2 trains. True if any do."""
-    pairs = [pair for module in instances(Module) for pair in distributed.gathered(module)]
+    pairs = list(sharding.fsdp2_pairs())
     for whole, shard in pairs:
         parameters.alias(whole, shard)
     return bool(pairs)
@@ -121,7 +121,7 @@ def _tensors(root: Module) -> Iterator[tuple[str, Tensor]]:
 
 def _cast_from(tensor: Tensor) -> Tensor:
     """The leaf behind `nn.Parameter(...).to(device)`, which is a copy that no module registers."""
-    node = tensor.grad_fn
+    node = None if tensor._is_view() else tensor.grad_fn  # FSDP's stale views raise if asked.
     while node is not None and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
     return getattr(node, "variable", tensor)

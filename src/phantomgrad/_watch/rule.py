@@ -13,7 +13,9 @@ from typing import Any, ClassVar, TypeVar
 
 from phantomgrad._frames import Trace
 from phantomgrad._ranks.membership import Membership
+from phantomgrad._ranks.recording import Recording
 from phantomgrad._report.model import Affected, Finding, Term
+from phantomgrad._torch.sharding import GatheredWeights
 from phantomgrad._watch import names
 from phantomgrad._watch.events import Edit
 from phantomgrad._watch.findings import FindingStore
@@ -69,15 +71,22 @@ class Run:
         self.is_updated_by_hand = False
         """Set by a rule that sees weights move although their optimizer never steps. Each backward
         pass then counts as a step, as it does where there is no optimizer."""
+        self.every: int | None = None
+        """The user's choice of steps to audit."""
         self.terms: list[Term] = []
         self.membership: Membership | None = None
         """This rank's place in a job, from its first backward pass there."""
         self.site_of_node: Callable[[int], Trace] = lambda _: ()
         """The stack that made the node with some number, if this step is being recorded."""
+        self.recording: Callable[[], Recording | None] = lambda: None
+        self.gathered = GatheredWeights()
+        self.decides_audit: Callable[[int, bool], bool] = lambda _, is_wanted: is_wanted
+        """Has the last word on whether a step is audited, since ranks must agree on some."""
         self.requests = Requests()
         self.deferred: list[Callable[[], None]] = []
         self._trained: dict[str, None] = {}
         self._proved: dict[Link, set[str]] = {}
+        self._disproved: dict[Link, set[str]] = {}
 
     @property
     def step(self) -> int:
@@ -133,6 +142,13 @@ class Run:
         """
         self._proved.setdefault(link, set()).update(map(self.name, parameters))
 
+    def disprove(self, link: Link, names: Iterable[str]) -> None:
+        """Say that a link is broken for these parameters, though another rank reports it."""
+        self._disproved.setdefault(link, set()).update(names)
+
+    def disproved(self, link: Link) -> set[str]:
+        return self._disproved.get(link, set())
+
     def coverage(
         self, broken: Mapping[Link, set[str]]
     ) -> tuple[dict[str, float], dict[str, tuple[str, ...]]]:
@@ -140,7 +156,7 @@ class Run:
         shares, unproved = {}, dict[str, tuple[str, ...]]()
         for link in Link:
             if self._trained and link in self._proved:
-                proved = self._proved[link] - broken.get(link, set())
+                proved = self._proved[link] - broken.get(link, set()) - self.disproved(link)
                 rest = tuple(name for name in self._trained if name not in proved)
                 shares[link.value] = 1 - len(rest) / len(self._trained)
                 unproved |= {link.value: rest} if rest else {}

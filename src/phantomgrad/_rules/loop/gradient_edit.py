@@ -66,6 +66,7 @@ from dataclasses import dataclass, replace
 from phantomgrad._report.model import Finding, Location, Severity
 from phantomgrad._report.wording import count, number
 from phantomgrad._techniques import Technique
+from phantomgrad._torch import distributed
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import BackwardPass, BeforeStep, Discard, Edit, OptimizerStep
 from phantomgrad._watch.parameters import TrackedParameter
@@ -123,7 +124,9 @@ class _Losses:
     def are_averaged_by(self, factor: float, tolerance: float) -> bool:
         """Whether the factor undoes a loss scale, or turns a sum of losses into their mean."""
         if self.weight is None:
-            return factor < 1 and math.isclose(1 / factor, round(1 / factor), rel_tol=tolerance)
+            # A count over all ranks comes with their number, to undo the mean over them.
+            totals = (1 / factor, distributed.world_size() / factor) if factor < 1 else ()
+            return any(math.isclose(total, round(total), rel_tol=tolerance) for total in totals)
         counts = (self.weight, self.weight / self.passes, 1.0)
         wholes = [whole * scale for whole in counts for scale in (1.0, self.scale)]
         return any(math.isclose(factor * whole, 1, rel_tol=tolerance) for whole in wholes)

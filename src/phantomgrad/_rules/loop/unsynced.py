@@ -253,7 +253,6 @@ class Unsynced(LoopRule):
                 by_cause[cause].append(name)
         for cause, differing in by_cause.items():
             self._report(cause, differing, theirs, is_alone=len(gaps) == len(ours.digests))
-        self.run.prove(Link.RANKS, [w for n, w in question.weights.items() if n in theirs.digests])
         if not gaps:
             self._compare_counts(question, theirs)
 
@@ -268,7 +267,8 @@ class Unsynced(LoopRule):
     def _report(self, cause: Cause, differing: list[str], theirs: _View, *, is_alone: bool) -> None:
         first = self._first_gap[differing[0]][1]
         edited = first.edited.get(cause)
-        if self.run.findings.covers(differing, {self.name}):
+        # Where the ranks have found the cause together, drifting apart is only its effect.
+        if self.run.findings.covers(differing, {self.name}) or self.run.disproved(Link.RANKS):
             return
         if edited is None and cause in theirs.edited:
             return  # The rank that made the edit knows its line.

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -16,6 +16,7 @@ from phantomgrad._report.wording import number
 from phantomgrad._rules.step._affected import describe
 from phantomgrad._tape import operators, reverse, tolerances
 from phantomgrad._tape.cache import Cache
+from phantomgrad._tape.exchanges import exchanged
 from phantomgrad._tape.model import Backward, Entry, Hazard, Seeds, Tape, Value
 from phantomgrad._tape.nudge import LEAST_RMS
 from phantomgrad._tape.numerics import (
@@ -165,6 +166,14 @@ class Audit:
             if name not in uncancelled or norm(part) > floor * norm(uncancelled[name])
         }
 
+    def is_received(self, value: Value) -> bool:
+        """Whether a value that autograd does not know was computed from a collective's result."""
+        while value.maker >= 0 and not value.tracked:
+            if (call := self.tape.entries[value.maker].call).op is exchanged:
+                return True
+            value = max(call.inputs, key=lambda source: source.maker)
+        return False
+
     def upstream_names(self, values: Iterable[Value]) -> set[str]:
         values = list(values)
         values += [value for entry in self.tape.upstream(values) for value in entry.call.inputs]
@@ -176,12 +185,16 @@ class Audit:
         for name, gap in missing.items():
             applied = finite(self.gradient[name]) if name in self.gradient else torch.zeros(())
             whole = max(norm(applied), norm(applied.to(gap.device) + gap))
-            parts.append(describe(name, gap, whole))
+            part = describe(name, gap, whole)
+            parts.append(replace(part, share=None) if self.backward.unkept else part)
         return tuple(sorted(parts, key=lambda part: -(part.norm or 0)))
 
     def proof(self, missing: Effect) -> tuple[str, dict[str, float]]:
         """The slope of the loss along a gap, as backward has it and as it is."""
         size = joint_norm(missing.values())
+        if self.backward.unkept:
+            sentence = f"the loss is {number(self.loss)}, and the gap has a norm of {number(size)}"
+            return sentence, {"loss": self.loss, "gap": size}
         along = [
             dot(finite(self.gradient[n]), gap) for n, gap in missing.items() if n in self.gradient
         ]

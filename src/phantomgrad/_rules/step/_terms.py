@@ -13,7 +13,7 @@ from phantomgrad._tape.terms import LossTerm
 
 def measure(audit: Audit, terms: Sequence[LossTerm]) -> tuple[Term, ...]:
     """Each term costs a reverse pass over what it depends on, except the one that reaches most."""
-    if not terms:
+    if not terms or audit.backward.unkept:  # A term's gradient on a sharded model would not fit.
         return ()
     tape, back = audit.tape, reverse.tracked_back(audit.tape)
     widest = max(terms, key=lambda s: len(tape.upstream(value for value, _ in s.seeds)))

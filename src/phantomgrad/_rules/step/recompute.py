@@ -122,7 +122,7 @@ class Recompute:
 
     def screen(self, visit: Visit) -> Sequence[Screen]:
         """Whether a custom or compiled backward was given another gradient than the replay has."""
-        if visit.expected is None:
+        if visit.expected is None or not self._audit.backward.is_comparable:
             return ()
         return [_surprise(mine, real) for _, mine, real in _handed_over(visit)]
 
@@ -131,6 +131,8 @@ class Recompute:
 
     def conclude(self, first: ReversePass) -> Iterator[Finding | Unchecked]:
         audit = self._audit
+        if not audit.backward.is_comparable:
+            return
         judged = audit.gradient.keys() - self._beyond_replay(first)
         if not (self._is_surprised or judged & (self._screens.flagged() | self._unreached)):
             return

@@ -79,7 +79,10 @@ class StopGradient:
         self._breaks: dict[object, _Break] = {}
 
     def screen(self, visit: Visit) -> bool:
-        return bool(visit.breaks) or visit.entry.call.op is synthetic.bypass
+        call = visit.entry.call
+        if call.op is synthetic.bypass:  # A write by a collective is judged across ranks.
+            return not self._audit.is_received(call.inputs[0])
+        return bool(visit.breaks)
 
     def examine(self, visit: Visit) -> None:
         entry = visit.entry

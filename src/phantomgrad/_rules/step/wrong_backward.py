@@ -121,6 +121,8 @@ class WrongBackward:
 
     def _screen_custom(self, visit: Visit) -> Sequence[Screen] | bool:
         entry, custom, observed = visit.entry, visit.entry.custom, visit.observed
+        if observed is not None and observed.has_collectives:
+            return False  # It is judged across ranks: on one alone, a correct one looks wrong.
         if custom is None or observed is None or observed.unseen:
             return observed is not None
         if visit.reference is not None:

@@ -1,0 +1,100 @@
+"""The edges of one rank's tape along which the job's gradient flows.
+
+They are those that autograd follows, so that a `detach` is left to the one-rank rules, and also
+those into and out of collectives, whatever autograd was told of them.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+from phantomgrad._tape import operators, synthetic
+from phantomgrad._tape.exchanges import Crossings, Exchange
+from phantomgrad._tape.model import Entry, Seeds, Value
+from phantomgrad._torch.collectives import Kind
+
+
+class Paths:
+    """A tape and its collectives, as a graph."""
+
+    def __init__(self, entries: Sequence[Entry], crossings: Crossings) -> None:
+        self.entries, self.crossings = entries, crossings
+        self.exchanges = [e for e in crossings.exchanges if e.sent or e.received]
+        self.receipts = {e.position: e for e in self.exchanges if e.received}
+        """The exchange behind each entry that stands for one."""
+        self._inside: dict[int, bool] = {}
+        """For each entry inside a custom function, whether a detach counts there."""
+        for entry in reversed(entries):
+            if entry.custom is not None and entry.custom.start is not None:
+                inner = range(entry.custom.start, entry.index)
+                self._inside |= dict.fromkeys(inner, entry.custom.is_checkpoint)
+        self._outbound = self._copied_into(self.exchanges)
+        self._inbound: set[Value] = set()
+        """Computed from what was received, and unknown to autograd."""
+        for entry in entries[min(self.receipts, default=len(entries)) :]:
+            if entry.index in self.receipts or not self._inbound.isdisjoint(entry.call.inputs):
+                self._inbound.update(v for v in entry.results if v.live and not v.tracked)
+
+    def inputs(self, entry: Entry) -> list[Value]:
+        """The inputs of an entry that get a gradient from it. For a collective, those sent."""
+        call = entry.call
+        live = [value for value in call.inputs if value.live]
+        if call.op is synthetic.bypass:
+            return [call.inputs[0 if call.inputs[0] in self._inbound else 1]]
+        if entry.index in self.receipts or not self._outbound.isdisjoint(entry.results):
+            return live
+        if entry.index in self._inside:
+            return [] if self._inside[entry.index] and call.name in operators.DETACHING else live
+        if entry.custom is not None and entry.custom.start is not None:
+            return live
+        is_followed = any(value.tracked for value in entry.results)
+        return [v for v in live if v in self._inbound or (is_followed and v.tracked)]
+
+    def is_inside(self, entry: Entry) -> bool:
+        """Whether an entry ran in the forward of a custom function."""
+        return entry.index in self._inside
+
+    def origin(self, value: Value) -> Value:
+        """The value itself, or the received one that it was made a leaf of."""
+        return self.crossings.origins.get(value, value)
+
+    def upstream(self, values: Iterable[Value]) -> set[Value]:
+        """These values, and all that they send a gradient to on this rank."""
+        found = set(pending := list(map(self.origin, values)))
+        while pending:
+            if (maker := pending.pop().maker) >= 0:
+                fresh = set(map(self.origin, self.inputs(self.entries[maker]))) - found
+                found |= fresh
+                pending += fresh
+        return found
+
+    def losses(self, roots: Seeds) -> Seeds:
+        """The roots that are not a pipeline stage's results, whose gradient is another's to say."""
+        return [(value, seed) for value, seed in roots if not (value.shape and value in self._sent)]
+
+    def later_stages(self, roots: Seeds) -> Iterator[int]:
+        """The ranks to which roots were sent."""
+        for exchange in self._sends():
+            if not self._copied_into([exchange], to_the_end=True).isdisjoint(dict(roots)):
+                yield exchange.transfer.root
+
+    @functools.cached_property
+    def _sent(self) -> set[Value]:
+        return self._copied_into(self._sends(), to_the_end=True)
+
+    def _sends(self) -> list[Exchange]:
+        return [e for e in self.exchanges if e.transfer.kind in (Kind.SEND, Kind.BROADCAST)]
+
+    def _copied_into(
+        self, exchanges: Iterable[Exchange], *, to_the_end: bool = False
+    ) -> set[Value]:
+        """The untracked copies by which values were sent; `to_the_end`, also those values."""
+        found: set[Value] = set()
+        pending = [value for exchange in exchanges for value in exchange.sent if value.live]
+        while pending:
+            value = pending.pop()
+            call = self.entries[value.maker].call if value.maker >= 0 else None
+            is_copy = call is not None and call.name in operators.COPYING
+            if value not in found and (to_the_end or (is_copy and not value.tracked)):
+                found.add(value)
+                pending += [v for v in call.inputs if v.live] if call and is_copy else []
+        return found

@@ -1,0 +1,94 @@
+"""Correct parallel programs are proved, a phantom in each is found, and each fault has its line."""
+
+import pytest
+import torch
+from ranks import engines, programs
+from ranks.jobs import alarms, assert_proved
+
+HONEST = {
+    "tensor": ("two", programs.tensor_parallel, {}),
+    "tensor in bfloat16": ("two", programs.tensor_parallel, {"dtype": torch.bfloat16}),
+    "tensor and data": ("four", programs.tensor_parallel, {}),
+    "sequence": ("two", programs.sequence_parallel, {}),
+    "expert": ("two", programs.expert_parallel, {}),
+    "pipeline": ("two", programs.pipeline, {}),
+    "contrastive": ("two", programs.contrastive, {}),
+    "batch statistic": ("two", programs.batch_statistic, {}),
+    "token mean": ("two", programs.token_mean, {}),
+    "token mean in the loss": ("two", programs.token_mean, {"divides": "loss"}),
+    "logged sum": ("two", programs.data_parallel, {}),
+    "ddp": ("two", engines.ddp, {}),
+    "fsdp1": ("two", engines.fsdp1, {}),
+    "fsdp2 partly frozen": ("two", engines.fsdp2, {"frozen": True, "reentrant": True}),
+    "fsdp2 in bfloat16": ("two", engines.fsdp2, {"dtype": torch.bfloat16, "reentrant": False}),
+    "fsdp2 with replicas": ("four", engines.fsdp2, {"shape": (2, 2)}),
+    "dtensor": ("two", engines.tensor_parallel, {}),
+    "dtensor over fsdp2": ("four", engines.tensor_parallel, {"sharded": True}),
+    "dtensor sequence": ("two", engines.sequence_and_loss_parallel, {"splits_loss": False}),
+    "dtensor loss": ("two", engines.sequence_and_loss_parallel, {}),
+    "dtensor unwrapped": ("two", engines.unwrapped, {}),
+    "1f1b": ("four", engines.pipeline, {}),
+    "gpipe": ("two", engines.pipeline, {"schedule": "GPipe"}),
+    "interleaved": ("two", engines.pipeline, {"schedule": "Interleaved1F1B"}),
+}
+
+# The program, its fault, the comment on the line to blame, the cause, and a weight that suffers.
+FAULTS = [
+    ("tensor", "missing", "enter", "unsummed", "blocks.1.norm.weight"),
+    ("tensor", "doubled", "leave", "scaled", "blocks.1.up.weight"),
+    ("tensor in bfloat16", "doubled", "leave", "scaled", "blocks.1.up.weight"),
+    ("tensor and data", "wrong group", "reduce", "misdirected", "blocks.1.up.weight"),
+    ("sequence", "unsummed", "gather", "unsummed", "norm.weight"),
+    ("expert", "undivided", "expert", "scaled", "expert.1.weight"),
+    ("pipeline", "untied", "output", "unsummed", "embed.weight"),
+    ("pipeline", "doubled", "continue", "scaled", "layer.1.weight"),
+    ("pipeline", "own norm", "clip", "clipped apart", "layer.1.weight"),
+    ("contrastive", "untracked", "gather", "misdirected", "weight"),
+    ("contrastive", "detached", "gather", "misdirected", "weight"),
+    ("batch statistic", "averaged", "reduce", "world size", "weight"),
+    ("token mean", "averaged twice", "gradient", "logged loss", "weight"),
+    ("token mean in the loss", "averaged twice", "loss", "logged loss", "weight"),
+    ("fsdp1", "own norm", "clip", "clipped apart", "1._flat_param"),
+    ("fsdp2 with replicas", "own norm", "clip", "clipped apart", "1.up.weight"),
+    ("dtensor unwrapped", "placements", "unwrap", "unsummed", "head"),
+    ("1f1b", "own norm", "clip", "clipped apart", "0.0.weight"),
+]
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_a_correct_program_is_proved_and_a_phantom_in_it_is_found(request, name):
+    size, program, options = HONEST[name]
+    job = request.getfixturevalue(size)
+    assert_proved(job.watch(program, **options))
+    assert alarms(job.report(program, "phantom", **options)) == [("rounding", "phantom")]
+
+
+@pytest.mark.parametrize(("name", "fault", "line", "cause", "weight"), FAULTS)
+def test_a_fault_is_one_finding_with_its_line_weights_and_ranks(
+    request, name, fault, line, cause, weight
+):
+    size, program, options = HONEST[name]
+    report = request.getfixturevalue(size).report(program, fault, **options)
+    assert alarms(report) == [("parallel-gradient", line)], str(report)
+    (finding,) = [finding for finding in report.findings if finding.is_alarm]
+    assert finding.evidence["cause"] == cause
+    assert weight in finding.params
+    assert 0 in finding.ranks
+    assert weight in report.unproved["ranks"]
+
+
+def test_weights_after_a_fault_stay_proved(two):
+    report = two.report(programs.tensor_parallel, "missing")
+    assert {"head.weight", "blocks.1.up.weight"}.isdisjoint(report.unproved["ranks"])
+
+
+def test_a_sum_over_ranks_is_a_fault_only_beside_a_logged_mean(two):
+    assert_proved(two.report(programs.data_parallel, "summed"))
+    report = two.report(programs.data_parallel, "summed", logs="mean")
+    assert alarms(report) == [("parallel-gradient", "backward")]
+
+
+def test_shards_from_one_seed_are_unchecked_and_not_blamed(two):
+    report = two.report(programs.tensor_parallel, same_seed=True)
+    assert alarms(report) == []
+    assert any("Seed shards differently" in item.reason for item in report.unchecked)
