@@ -42,7 +42,6 @@ class Plugin:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        __tracebackhide__ = True
         # The marker nearest to the test comes first, and overrules those of its class and module.
         marks = [*item.iter_markers("phantomgrad")][::-1]
         watcher = self._watcher(**{k: v for mark in marks for k, v in mark.kwargs.items()})
