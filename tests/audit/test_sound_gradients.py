@@ -44,6 +44,24 @@ def test_phantom_in_the_forward_that_a_backward_runs_is_named():
     assert (finding.rule, finding.params) == ("rounding", ["body.bias"])
 
 
+@pytest.mark.parametrize(("slope", "found"), [(2, []), (3, [("wrong-backward", "error")])])
+def test_reversible_layer_that_frees_its_input_is_audited(slope, found):
+    class Reversible(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u):
+            result = 2 * u
+            u.untyped_storage().resize_(0)
+            return result
+
+        @staticmethod
+        def backward(ctx, grad):
+            return slope * grad
+
+    report = audit(lambda net: net.loss(Reversible.apply(net.hidden().clone())))
+    assert [(f.rule, f.severity) for f in report.findings] == found
+    assert report.complete
+
+
 def test_subgradient_at_ties_behind_a_kink_is_no_finding():
     def program(net):
         silent = net.body.bias - BIAS

@@ -49,6 +49,13 @@ def soft_spike(u):
     return spike(u) + soft - soft.detach()
 
 
+def many_spikes(net):
+    """So many that some cross the threshold in every secant."""
+    fire = custom(spike, lambda u, g: g / (1 + 4 * u.abs()) ** 2)
+    currents = net.hidden()[..., None] - torch.linspace(-1, 1, 2000)
+    return net.loss(fire(currents).mean(2))
+
+
 def scaled_rounding(h):
     scale = h.abs().amax(1, keepdim=True).detach() / 7
     return passed(torch.round)(h / scale) * scale
@@ -132,6 +139,7 @@ TECHNIQUES = {
     "surrogate-gradient": [
         through(custom(spike, lambda u, g: g / (1 + 4 * u.abs()) ** 2)),
         through(soft_spike),
+        many_spikes,
     ],
     "policy-ratio": [policy_ratio, probability_ratio],
     "baseline": [baseline, baseline_as_number],

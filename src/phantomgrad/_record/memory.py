@@ -161,6 +161,9 @@ class Memory:
         self._retention.keep(value, tensor)
         return self.hold(value)
 
+    def block_of(self, storage: torch.UntypedStorage) -> Block | None:
+        return self._blocks.get(storage._cdata)
+
     def release(self, block: Block) -> list[Value]:
         """Copy out the values that share a block, before it is written."""
         values = list(block.held)

@@ -32,7 +32,9 @@ class Watch:
 
     def alias(self) -> Tensor | None:
         storage = self._block.storage and self._block.storage()
-        if self._alias is not None or storage is None or not storage.nbytes():
+        if storage is not None and not storage.nbytes():
+            return None
+        if self._alias is not None or storage is None:
             return self._alias
         shape, strides, offset = self._geometry
         empty = torch.empty(0, dtype=self.value.dtype, device=self.value.device)

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from phantomgrad._record.undo import Undo
 from phantomgrad._tape.model import Tape
 from phantomgrad._torch import dispatch, dynamo
 from phantomgrad._torch.distributed import arrived
-from phantomgrad._torch.patches import PatchSet
+from phantomgrad._torch.patches import Patch, PatchSet
 from phantomgrad._torch.sharding import GatheredWeights
 
 
@@ -45,8 +46,11 @@ class Recorder:
             [*self.methods.patches(), *functions.patches(), *collectives.patches()]
         )
         self._installed = contextlib.ExitStack()
+        # This one stays while paused, since a backward may empty memory too.
+        self._rescue = PatchSet([Patch(torch.UntypedStorage, "resize_", self._rescuing)])
 
     def start(self) -> None:
+        self._rescue.install()
         self._installed.enter_context(self._patches)
         handler = functools.partial(self.compiled.call, self.paused)
         self._installed.enter_context(dynamo.intercepting(handler, self.paused))
@@ -59,11 +63,25 @@ class Recorder:
         """Stop, and free every tensor now: the parts refer to each other, so the collector would
         get to them only much later."""
         self.stop()
+        self._rescue.remove()
         self.builder.abandon("it was over")
         for table in (self._escapes, self.operations.draws):
             table.clear()
         self.methods.hook_tables.clear()
         self.compiled.runs.clear()
+
+    def _rescuing(self, resize: Callable[..., Any]) -> Callable[..., Any]:
+        """Copy the tape's numbers out of a storage that is emptied, as reversible layers do."""
+
+        def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+            builder = self.builder
+            if size < storage.nbytes() and (block := builder.memory.block_of(storage)):
+                with self.methods.event():
+                    builder.memory.release(block)
+                    builder.outside_writes.end(block)
+            return resize(storage, size)
+
+        return resize_
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

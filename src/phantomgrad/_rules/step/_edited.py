@@ -47,7 +47,7 @@ def of_backward(tape: Tape, visit: Visit, gaps: Mapping[Value, Tensor]) -> Techn
     true = passed + finite(gaps[x])
     rounds = any(step.call.name in operators.ROUNDING for step in inside)
     is_step = (rounds and norm(true) < tolerances.FLAT * norm(passed)) or (
-        entry.custom.again is not None and _is_flat(entry.custom.again, x)
+        entry.custom.again is not None and is_flat(entry.custom.again, x, passed)
     )
     if not is_step:
         return None
@@ -77,8 +77,8 @@ def _factor(before: Tensor, after: Tensor) -> float | None:
     return factor if factor and norm(after - factor * before) <= allowed * norm(after) else None
 
 
-def _is_flat(call: Call, x: Value) -> bool:
-    """Whether nearly all of a call's results stay exactly as they are when `x` moves a little.
+def is_flat(call: Call, x: Value, passed: Tensor) -> bool:
+    """Whether the results that `passed` a gradient stay as they are when `x` moves a little.
 
     Only every third element moves, and not the extremes, which may set a quantiser's scale.
     """
@@ -87,10 +87,11 @@ def _is_flat(call: Call, x: Value) -> bool:
         chosen = (torch.arange(x.numel, device=x.device).view(x.shape) % 3 == 0) & (
             (data > data.min()) & (data < data.max()) | (x.numel < 8)
         )
-        step = max(2.0**-10, 2 * epsilon([x])) * scale_of(data) * noise(data, 0) * chosen
+        step = max(2.0**-10, 8 * epsilon([x])) * scale_of(data) * noise(data, 0) * chosen
         before, after = (
             replay.run_narrow(call, [moved if v is x else v.data for v in call.inputs])[0]
             for moved in (x.data, data + step)
         )
-        return bool((before == after)[chosen].float().mean() >= 1 - tolerances.FLAT)
+        weights = finite(passed) * chosen
+        return norm(weights * (before != after), 1) < tolerances.FLAT * norm(weights, 1)
     return False

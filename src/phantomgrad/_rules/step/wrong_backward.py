@@ -225,6 +225,10 @@ class WrongBackward:
         if not doubts and (claim.call.is_kernel or _is_large(claim.call)):
             self._confirmed.add(_signature(claim.call, visit))
         for value, verdict in doubts:
+            if verdict.agrees is None and self._is_step(visit, claim, value):
+                why = "its forward is a step, whose slope is 0, and its backward gives another"
+                self._add(visit, {value: -claim.gradients[value]}, why=why)
+                continue
             if verdict.agrees is None:
                 self._give_up(visit.entry, "its secants are too noisy to judge it by")
                 continue
@@ -238,6 +242,14 @@ class WrongBackward:
                 claimed = claim.gradients.get(value)
                 guess = claimed if claimed is not None and claimed.any() else noise(value.data, 0)
                 self._add(visit, {value: guess}, why=why, help=remedy, secant=verdict)
+
+    def _is_step(self, visit: Visit, claim: Claim, value: Value) -> bool:
+        """Secants of a step jump about, as more elements cross it the longer they are."""
+        passed = claim.gradients.get(value)
+        is_elementwise = visit.entry.custom and value.shape == visit.entry.results[0].shape
+        return bool(
+            is_elementwise and passed is not None and _edited.is_flat(claim.call, value, passed)
+        )
 
     def _add(self, visit: Visit, gaps: Mapping[Value, Tensor], **text: Any) -> None:
         entry = visit.entry
