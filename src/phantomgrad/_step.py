@@ -119,6 +119,13 @@ class StepAudit:
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self.recorder.paused()
 
+    def keep(self, tensors: Sequence[Tensor]) -> None:
+        """Copy what the tape needs of these tensors, which are about to be written unrecorded."""
+        memory = self.recorder.builder.memory
+        with dispatch.unobserved():
+            for block in filter(None, map(memory.find, tensors)):
+                memory.release(block)
+
     def backward(
         self,
         roots: Sequence[Tensor],

@@ -81,6 +81,17 @@ class OptimizerBuilt:
 
 
 @dataclass(frozen=True)
+class OptimizerSaved:
+    optimizer: Optimizer
+
+
+@dataclass(frozen=True)
+class OptimizerLoaded:
+    optimizer: Optimizer
+    trace: Trace
+
+
+@dataclass(frozen=True)
 class LossScaled:
     """`GradScaler.scale` has multiplied these losses."""
 
@@ -445,6 +456,8 @@ _TABLE = PatchSet(
         _around(Optimizer, "zero_grad", _zero_grad),
         _around(Module, "zero_grad", _zero_grad),
         _after(Optimizer, "__init__", lambda this, frame: OptimizerBuilt(this, capture(frame))),
+        _after(Optimizer, "state_dict", lambda this, _: OptimizerSaved(this)),
+        _after(Optimizer, "load_state_dict", lambda this, at: OptimizerLoaded(this, capture(at))),
         _around(GradScaler, "scale", _scale),
         _scaler_method("unscale_"),
         _scaler_method("step"),

@@ -29,7 +29,7 @@ def torch_class(kind: type) -> type[Optimizer] | None:
         return None
     # A subclass, or a patch of the class itself, may have replaced any part of the step.
     parts = [inspect.getattr_static(kind, name, None) for name in ("step", "_init_group")]
-    files = {part.__code__.co_filename for part in map(_innermost, filter(None, parts))}
+    files = {_file(_innermost(part)) for part in parts if part is not None}
     own = {inspect.getfile(parent) for parent in base.__mro__ if _is_torchs(parent)}
     return base if files <= own else None
 
@@ -64,4 +64,8 @@ def _is_torchs(kind: type) -> bool:
 def _innermost(function: Any) -> Any:
     """A function without torch's own decorators."""
     package = torch.__path__[0]
-    return inspect.unwrap(function, stop=lambda f: not f.__code__.co_filename.startswith(package))
+    return inspect.unwrap(function, stop=lambda f: not _file(f).startswith(package))
+
+
+def _file(function: Any) -> str:
+    return str(getattr(getattr(function, "__code__", None), "co_filename", ""))

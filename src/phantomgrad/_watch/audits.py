@@ -377,6 +377,11 @@ class Audits:
         done.audit, done.is_audited = replace(report, findings=findings), isinstance(outcome, Done)
         return results[0]
 
+    def keep_weights(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer is about to step inside a pass, whose audit needs the old weights."""
+        if self._recording is not None and self._recording.is_analysing:
+            self._recording.audit.keep(self._run.optimizers.of(optimizer).tensors())
+
     def guard_gradients(self, parameters: Iterable[TrackedParameter]) -> None:
         """Have the recording say which lines write the gradients that a pass has produced."""
         if self._recording is not None:

@@ -121,6 +121,8 @@ class Inspection:
     accounted: set[TrackedParameter] = field(default_factory=set)
     """The gradients that are the sum of what backward delivered, but for what is listed here."""
     gradient_edits: list[Edit] = field(default_factory=list)
+    optimizer_edits: list[Edit] = field(default_factory=list)
+    """Those that were made by the methods of an optimizer, or of a wrapper around one."""
     leftovers: list[Leftover] = field(default_factory=list)
     discards: list[Discard] = field(default_factory=list)
     assigned: dict[TrackedParameter, CallSite | None] = field(default_factory=dict)
@@ -194,6 +196,8 @@ class AfterBackward:
 
     backward: BackwardPass
     graph: Graph
+    returned: Mapping[TrackedParameter, Tensor]
+    """What `autograd.grad` has given back, in an inspected step."""
 
 
 @dataclass(frozen=True)

@@ -441,7 +441,9 @@ class GradientHistory:
         # The last line to touch a gradient may itself be a collective, which no formula describes.
         if not all(change.has_formula for edit in edits for change in edit.changes.values()):
             self._collectives.note()
-        found.gradient_edits = _by_line(edits, across_ranks=self._collectives.are_seen)
+        across = self._collectives.are_seen
+        found.gradient_edits = _by_line(edits, across_ranks=across)
+        found.optimizer_edits = _by_line(edits, across_ranks=across, by_optimizer=True)
         found.zeroed_at = self._zeroed_at
         held = {done for window in self._windows.values() for done in window.passes}
         lost: dict[CallSite | None, list[BackwardPass]] = {}
@@ -550,12 +552,15 @@ class WeightHistory:
         return [(site, compare(before, after)) for site, before, after in kept]
 
 
-def _by_line(edits: Iterable[Edit], *, across_ranks: bool) -> list[Edit]:
-    """One edit for all the tensors that a line changed. What an optimizer does is left out."""
+def _by_line(
+    edits: Iterable[Edit], *, across_ranks: bool, by_optimizer: bool = False
+) -> list[Edit]:
+    """One edit for all the tensors that a line changed. The loop's lines, or an optimizer's."""
     lines: dict[object, Edit] = {}
     for edit in edits:
         site = edit.site
-        if site is None or not site.is_in_optimizer or site.calls("torch.nn.utils.clip_grad"):
+        is_loops = not (site and site.is_in_optimizer) or site.calls("torch.nn.utils.clip_grad")
+        if is_loops != by_optimizer:
             first = replace(edit, changes={}, across_ranks=edit.across_ranks or across_ranks)
             changes = lines.setdefault((site, edit.is_early, edit.sources), first).changes
             changes |= {p: change for p, change in edit.changes.items() if p not in changes}

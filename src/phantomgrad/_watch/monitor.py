@@ -45,12 +45,8 @@ from phantomgrad._watch.sites import CallSite, CallSites
 
 _T = TypeVar("_T")
 
-_BY_HAND = (
-    "no torch.optim optimizer applies these gradients, so only the one-step rules were checked"
-)
 _TRANSFORM = "gradients that a torch.func transform computes are not audited"
 _THREAD = "a second thread runs backward passes or steps, and only the first one is watched"
-_IN_BACKWARD = "an optimizer steps inside the backward pass, so its gradients are not followed"
 _UNSEEN = "{} may have been written in this step, at a point where no snapshot was taken"
 _REPLAY = "training is replayed from a CUDA graph, which runs no Python that could be watched"
 _MOST_RANGES = 12
@@ -229,7 +225,7 @@ class Monitor:
 
     def accessed(self, access: Access, parameter: Tensor, frame: FrameType) -> None:
         tracked = self.run.parameters.find(id(parameter))
-        if tracked is None or not tracked.in_optimizer or self._is_capturing:
+        if tracked is None or not (tracked.in_optimizer or tracked.master) or self._is_capturing:
             return
         if self._pass is not None:
             # What torch's own wrappers do inside a pass counts as a part of it.
@@ -313,7 +309,6 @@ class Monitor:
             result = self._run_pass(call, *begun)
             self._safely(self._audits.trace)
             if self._is_by_hand():
-                self.run.findings.skip(_BY_HAND, begun[0].location)
                 self._end_step(is_by_hand=True)
                 self._stop_on_error(self.run.step - 1)
         return result
@@ -452,8 +447,8 @@ class Monitor:
         self._has_unapplied_audit |= done.is_audited
         if done.is_audited and self._audited[-1:] != [run.step]:
             self._audited.append(run.step)
-        self._safely(self._finish_pass, call, done, result, collectives)
-        self._emit(events.AfterBackward(done, graph))
+        returned = self._safely(self._finish_pass, call, done, result, collectives)
+        self._emit(events.AfterBackward(done, graph, returned or {}))
         return result
 
     def _call_backward(
@@ -494,12 +489,13 @@ class Monitor:
 
     def _finish_pass(
         self, call: BackwardCall, done: BackwardPass, result: Any, collectives: int
-    ) -> None:
-        run = self.run
+    ) -> dict[TrackedParameter, Tensor]:
+        run, returned = self.run, {}
         if run.is_inspecting and not call.accumulates:
             for tensor, gradient in zip(call.inputs, result, strict=True):
                 if gradient is not None and (parameter := run.parameters.find(id(tensor))):
                     self._gradients.delivered(parameter, done, gradient)
+                    returned[parameter] = gradient
         is_reduced = run.is_inspecting and collectives != distributed.collectives_started()
         self._gradients.after_backward(done, is_inspected=run.is_inspecting, is_reduced=is_reduced)
         self._weights.after_backward()
@@ -509,6 +505,7 @@ class Monitor:
             self._gradients.insert(done, late)
         for optimizer in run.optimizers:
             self._routine.mark(optimizer, Access.GRADIENT)
+        return returned
 
     def _is_by_hand(self) -> bool:
         return self.run.is_updated_by_hand or not any(self.run.optimizers)
@@ -523,8 +520,8 @@ class Monitor:
             self._safely(lambda: setattr(self.run.optimizers.of(optimizer), "is_inner", True))
             return None
         if loop_nodes.in_backward():
-            self.run.findings.skip(_IN_BACKWARD)
             self.run.is_updated_by_hand = True
+            self._safely(self._audits.keep_weights, optimizer)
             return None
         if not self._claim(frame):
             return None
@@ -542,6 +539,7 @@ class Monitor:
 
     def _begin_step(self, optimizer: Optimizer, frame: FrameType) -> OptimizerStep:
         tracked, site = self.run.optimizers.of(optimizer), self._sites.at(frame)
+        tracked.is_resumed |= not tracked.steps and any(optimizer.state.values())
         self._count_writes(tracked, Access.WEIGHT, site)
         self._count_writes(tracked, Access.GRADIENT, site)
         if self.run.optimizers.refresh([tracked]):
@@ -629,7 +627,10 @@ class Monitor:
             if was_inspecting:
                 self._weights.after_step(tracked, is_inspecting=self.run.is_inspecting)
 
-        if self._safely(self.run.optimizers.ends_step, tracked) is False:
+        optimizers = self.run.optimizers
+        if is_late := tracked.steps == 1 and self._passes and not self._is_step_open:
+            optimizers.joins_last_step(tracked)
+        if is_late or self._safely(optimizers.ends_step, tracked) is False:
             self._safely(hand_back)
             self._safely(self._audits.resume)
             self._safely(self._audits.trace)

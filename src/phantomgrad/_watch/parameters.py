@@ -1,5 +1,6 @@
 """What the watcher remembers of parameters and optimizers. It keeps none of them alive."""
 
+import functools
 import itertools
 import operator
 import weakref
@@ -33,6 +34,8 @@ class TrackedParameter:
     in_optimizer: bool = False
     is_input: bool = False
     """Whether it is data: a buffer, or what forward differentiates by, as the points of a PDE."""
+    master: "TrackedParameter | None" = None
+    """The optimizer's tensor that it is copied from after each step, if it has one."""
     origin: Trace = ()
     """Where the last audited forward pass first used it."""
 
@@ -103,11 +106,13 @@ class TrackedOptimizer:
     has_plain_tensors: bool = False
     """Whether any of those is no `Parameter`, so that accesses to it cause no event."""
     steps: int = 0
+    is_resumed: bool = False
+    """Whether it had state before the first step that was seen."""
     is_inner: bool = False
     """Whether it steps only as a part of another."""
     _contents: object = None
 
-    @property
+    @functools.cached_property
     def has_formula(self) -> bool:
         """Whether its step can be done again by torch's plain code, on a sample."""
         return plain_step.elementwise_class(type(self.optimizer())) is not None
@@ -128,7 +133,7 @@ class TrackedOptimizer:
             tracked.of(tensor): index
             for index, group in enumerate(optimizer.param_groups)
             for tensor in group["params"]
-            if not is_lazy(tensor) and (tensor.requires_grad or gradient_of(tensor) is not None)
+            if not is_lazy(tensor) and _may_move(tensor)
         }
         self.has_plain_tensors = not all(isinstance(t, Parameter) for t in self.tensors())
         self._contents = None if any(map(is_lazy, self.tensors())) else self._describe(tracked)
@@ -138,6 +143,12 @@ class TrackedOptimizer:
         # This runs at every step, so it makes no Python call for each tensor.
         tensors = self.tensors()
         return list(map(tracked.find, map(id, tensors))), list(map(_requires_grad, tensors))
+
+
+def _may_move(tensor: Tensor) -> bool:
+    """A plain tensor without a graph is a master copy, whose gradient will be set by hand."""
+    is_frozen = isinstance(tensor, Parameter) and not tensor.requires_grad
+    return not is_frozen or gradient_of(tensor) is not None
 
 
 class Optimizers:
@@ -193,6 +204,10 @@ class Optimizers:
         self.refresh()
         moved = {parameter for done in self.stepped for parameter in done.parameters}
         return all(other.is_inner or other.parameters.keys() <= moved for other in self)
+
+    def joins_last_step(self, tracked: TrackedOptimizer) -> None:
+        """It was made too late for its step to wait for it, as one for each parameter may be."""
+        self._expected = [*(self._expected or ()), tracked]
 
     def begin_step(self) -> None:
         if self.stepped:

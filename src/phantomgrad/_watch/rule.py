@@ -85,6 +85,7 @@ class Run:
         self.requests = Requests()
         self.deferred: list[Callable[[], None]] = []
         self._trained: dict[str, None] = {}
+        self._masters: set[str] = set()
         self._proved: dict[Link, set[str]] = {}
         self._disproved: dict[Link, set[str]] = {}
 
@@ -135,6 +136,14 @@ class Run:
         """Count these among the parameters on which each link is to be proved."""
         self._trained |= dict.fromkeys(map(self.name, parameters))
 
+    def trains_through(self, masters: Iterable[TrackedParameter], weight: TrackedParameter) -> None:
+        """Count one of the model's weights in the place of the masters that it is copied from."""
+        self._masters.update(map(self.name, masters))
+        self.trains([weight])
+
+    def is_master(self, parameter: TrackedParameter) -> bool:
+        return parameter.name in self._masters
+
     def prove(self, link: Link, parameters: Iterable[TrackedParameter] = ()) -> None:
         """Say that a link applies to this run, and that it was checked on these parameters.
 
@@ -154,11 +163,12 @@ class Run:
     ) -> tuple[dict[str, float], dict[str, tuple[str, ...]]]:
         """For each link, the share of trained parameters that it holds for, and the others."""
         shares, unproved = {}, dict[str, tuple[str, ...]]()
+        trained = [name for name in self._trained if name not in self._masters]
         for link in Link:
-            if self._trained and link in self._proved:
+            if trained and link in self._proved:
                 proved = self._proved[link] - broken.get(link, set()) - self.disproved(link)
-                rest = tuple(name for name in self._trained if name not in proved)
-                shares[link.value] = 1 - len(rest) / len(self._trained)
+                rest = tuple(name for name in trained if name not in proved)
+                shares[link.value] = 1 - len(rest) / len(trained)
                 unproved |= {link.value: rest} if rest else {}
         return shares, unproved
 

@@ -25,6 +25,7 @@ _ROUNDINGS = 4
 """How many roundings an edit may consist of, and still match its formula."""
 _SUM_ERROR = 1e-4
 """The relative error of a float32 norm over a large tensor."""
+_LARGEST_SPARSE = 1 << 24
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -123,6 +124,19 @@ def take(tensor: Tensor | None, size: int = SAMPLE_SIZE, *, sums: bool = True) -
         return Snapshot(torch.cat([sample, both]), dense.dtype, has_sums=True)
 
 
+def can_take(tensor: Tensor) -> bool:
+    with unseen():
+        return readable(tensor) is not None
+
+
+def take_dense(gradient: Tensor | None) -> Snapshot | None:
+    """As `take`, with a sparse gradient sampled where its weight is, if that is affordable."""
+    if gradient is None or not gradient.is_sparse:
+        return take(gradient)
+    with unseen():
+        return take(gradient.to_dense()) if gradient.numel() <= _LARGEST_SPARSE else None
+
+
 @functools.lru_cache(maxsize=256)
 def _positions(count: int, size: int, device: torch.device) -> Tensor:
     # A stride that shares a factor with the shape would visit only some of the columns.
@@ -165,6 +179,13 @@ def distance(before: Snapshot, after: Snapshot) -> float:
     return max(_norm(before.sample - after.sample), gap)
 
 
+def cosine(one: Snapshot, other: Snapshot) -> float:
+    """Between the samples. NaN if either is 0, or if their shapes differ."""
+    a, b = one.sample, other.sample
+    size = _norm(a) * _norm(b)
+    return float(a @ b) / size if size and a.shape == b.shape else math.nan
+
+
 def is_close(one: Snapshot, other: Snapshot, magnitude: float) -> bool:
     """Whether two tensors differ by no more than rounding among numbers of that norm."""
     floor = torch.finfo(other.dtype).tiny * math.sqrt(len(other.sample))
@@ -187,6 +208,8 @@ class Change:
     """Every element was clamped to plus or minus this."""
     decay: float | None = None
     """This multiple of the weight was added."""
+    cosine: float = math.nan
+    """Between the old and the new values."""
     tolerance: float = 0.0
     """The relative error that rounding in the tensor's dtype explains."""
 
@@ -224,6 +247,7 @@ def compare(
         factor=None if is_untouched and a.any() else ratio,
         limit=limit if is_clamped else None,
         decay=decay,
+        cosine=cosine(before, after),
         tolerance=eps,
     )
 

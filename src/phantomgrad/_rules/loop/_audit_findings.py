@@ -64,7 +64,7 @@ class AuditFindings(LoopRule):
     @handles(BeforeStep, StepSkipped)
     def judge_applied(self, event: BeforeStep | StepSkipped) -> None:
         applied, latest = event.step.applied, self._latest
-        if not any(done.audit for done in (*applied, latest) if done):
+        if not any(done.audit for done in (*applied, *self._unapplied, latest) if done):
             return
         moved = set(event.step.parameters)
         if not applied and latest is not None:

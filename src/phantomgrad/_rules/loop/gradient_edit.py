@@ -10,7 +10,9 @@ and unscaling what was not scaled.
 
 These edits are checked against their formula, and are only notes: clipping by norm or by value,
 removing a loss scale, dividing by the number of microbatches or tokens, adding weight decay, and
-combining gradients across ranks. What an optimizer's own methods do is trusted.
+combining gradients across ranks. So is an edit by an optimizer's own methods that keeps the
+gradient's direction. One that rebuilds it from the gradients of single samples, as Opacus does, is
+the technique `per-sample-clipping`.
 
 Gradients that the code takes from `autograd.grad`, or reads and clears, may be put into `.grad` by
 hand. Their sum is no finding. Any other mixture of several is the technique `gradient-surgery`.
@@ -65,6 +67,7 @@ from dataclasses import dataclass, replace
 
 from phantomgrad._report.model import Finding, Location, Severity
 from phantomgrad._report.wording import count, number
+from phantomgrad._tape.model import tensors_in
 from phantomgrad._techniques import Technique
 from phantomgrad._torch import distributed
 from phantomgrad._watch import snapshots
@@ -75,10 +78,9 @@ from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.sites import CallSite
 from phantomgrad._watch.snapshots import Change, joint_norm
 
-_BY_HAND = (
-    "gradients are put into `.grad` by hand, so the step cannot be matched with a backward pass"
-)
 _TAILS_TO_CONFIRM = 2
+_ALIGNED = 0.5
+"""The cosine below which a gradient has been replaced, and not adjusted."""
 
 
 class _Kind(enum.Enum):
@@ -149,8 +151,7 @@ class GradientEdit(LoopRule):
         step = event.step
         if (found := step.inspection) is not None:
             self.run.prove(Link.OPTIMIZER, found.accounted)
-            for site in set(found.assigned.values()):
-                self.run.findings.skip(_BY_HAND, (site or step.site).location)
+            self._check_optimizer(step, found.optimizer_edits)
             self._check_edits(step, found.gradient_edits)
             edited = {parameter for edit in found.gradient_edits for parameter in edit.changes}
             self._check_scale(
@@ -190,6 +191,27 @@ class GradientEdit(LoopRule):
                 self.run.report_unlocated(finding)
             else:
                 self.run.findings.add_once(finding)
+
+    def _check_optimizer(self, step: OptimizerStep, edits: Sequence[Edit]) -> None:
+        """An optimizer's wrapper may rescale and adjust gradients. It may not replace them."""
+        for edit in edits:
+            location, changes = (edit.site or step.site).location, edit.changes.values()
+            if not all(math.isfinite(change.before) and change.after for change in changes):
+                continue
+            if any(map(_has_per_sample_gradients, edit.changes)):
+                finding = replace(
+                    self._unexplained(edit, location, _Kind.OTHER),
+                    message="the optimizer builds its own gradient from those of single samples",
+                    why="each sample is reweighted and noise may be added, so the sum is not the "
+                    "gradient of the logged loss",
+                    technique=Technique.PER_SAMPLE_CLIPPING,
+                )
+            elif edit.across_ranks or not any(change.cosine < _ALIGNED for change in changes):
+                message = "the optimizer's own methods adjust the gradients before its step"
+                finding = self._finding(edit, location, "note", message)
+            else:
+                finding = self._unexplained(edit, location, _Kind.OTHER)
+            self.run.findings.add_once(finding)
 
     def _kind(self, edit: Edit, losses: _Losses) -> _Kind:
         changes = list(edit.changes.values())
@@ -352,6 +374,12 @@ class GradientEdit(LoopRule):
                     evidence={"discarded_passes": self._lost},
                 )
             )
+
+
+def _has_per_sample_gradients(parameter: TrackedParameter) -> bool:
+    """Whether it carries a batch of tensors of its own shape, as Opacus and BackPACK leave."""
+    attributes = getattr(parameter.tensor(), "__dict__", {})
+    return any(t.dim() and t.shape[1:] == parameter.shape for t in tensors_in(attributes))
 
 
 def _is_steady(values: Sequence[float], tolerance: float) -> bool:

@@ -76,10 +76,6 @@ from phantomgrad._watch.snapshots import Snapshot
 
 _FEWEST_STEPS = 3
 _IDLE_SHARE, _FEWEST_IDLE_STEPS = 0.25, 8
-_BY_HAND = (
-    "parameters are updated outside any torch.optim optimizer, so the rules from gradient to "
-    "weights cannot be applied to them"
-)
 
 
 @dataclass(frozen=True)
@@ -316,12 +312,10 @@ class NotUpdated(LoopRule):
         due = [parameter for parameter, wait in self._waits.items() if wait.count >= _FEWEST_STEPS]
         for parameter, now in [(p, snapshots.take(tensor)) for p, tensor in alive(due)]:
             wait = self._waits[parameter]
-            if not snapshots.same(wait.before, now):
+            if parameter.master or not snapshots.same(wait.before, now):
                 del self._waits[parameter]
                 self._moved[parameter] = None
                 run.is_updated_by_hand |= parameter in owners and not self._last
-                if parameter.is_trainable:
-                    run.findings.skip(_BY_HAND, done.location, step=wait.first)
             elif self._is_meant_to_train(parameter, done) and (
                 parameter in owners or not trains_inputs
             ):

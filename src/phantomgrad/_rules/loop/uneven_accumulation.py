@@ -152,7 +152,7 @@ def finding(
 
 def microbatches(applied: Sequence[BackwardPass]) -> list[list[BackwardPass]]:
     """Passes that are parts of one batch, and not different losses that are meant to be added."""
-    read = [done for done in applied if done.terms]
+    read = [done for done in applied if done.terms and done.accumulates]
     shares = [done.main_term.coefficient * len(read) for done in read if done.main_term]
     is_split = all(math.isclose(share, 1, rel_tol=1e-3) for share in shares)
     groups: dict[Hashable, list[BackwardPass]] = defaultdict(list)

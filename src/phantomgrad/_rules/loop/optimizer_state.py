@@ -1,0 +1,290 @@
+"""An optimizer's state is not what its last step left for this weight.
+
+## What it detects
+
+- Moments are written between two steps: by a line of the loop, or because they share memory with
+  a gradient that is then cleared.
+- The step count stands still, as it does when the optimizer is made anew, emptied or reloaded at
+  every step.
+- `load_state_dict` puts one parameter's state on another. It matches them by position, while the
+  model's weights are matched by name. This is certain if the state was saved in the same run or
+  with `param_names`. Otherwise it is judged from how well the second moments fit the gradients.
+
+Moving the state to another device, saving and loading it, and emptying it once are no findings.
+
+## Why it matters
+
+Adam divides by the second moment. With another layer's, a weight's steps can be a hundred times too
+large for thousands of steps after a restart. With a count that stays at 1, every step is the sign
+of one batch's gradient, and there is no momentum at all.
+
+## Example
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+for x in torch.randn(6, 8, 4):
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+```
+
+## Fix
+
+Make the optimizer once, and leave its state to it. When you resume, give it the parameters in the
+order in which they were saved.
+
+```python
+import torch
+
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+for x in torch.randn(6, 8, 4):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+```
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
+
+from phantomgrad._frames import Trace, capture, locate
+from phantomgrad._report.model import Finding
+from phantomgrad._report.wording import count, number
+from phantomgrad._rules.loop._resume import glance, state_of
+from phantomgrad._tape.model import tensors_in
+from phantomgrad._torch import dispatch
+from phantomgrad._torch.loop_nodes import gradient_of, memory_of, storage_of, version_of
+from phantomgrad._torch.loop_patches import OptimizerLoaded
+from phantomgrad._watch import snapshots
+from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
+from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
+from phantomgrad._watch.rule import Link, LoopRule, Run, handles
+from phantomgrad._watch.snapshots import Snapshot
+
+_FIRST_STEPS = 3
+"""The state of every weight is sampled in these steps, and later only that of a few."""
+_FEWEST_STALLS, _ENOUGH_STALLS = 3, 32
+_UNSAMPLED = "an optimizer's state was written between two steps, where no sample had been taken"
+_is_tensor = Tensor.__instancecheck__
+
+
+@dataclass
+class _Left:
+    """What an optimizer's last step left."""
+
+    versions: dict[int, int] = field(default_factory=dict)
+    """How often each tensor of its state had been written, by `id`."""
+    samples: dict[TrackedParameter, dict[str, Snapshot]] = field(default_factory=dict)
+    watched: list[TrackedParameter] = field(default_factory=list)
+    """The weights whose state is sampled at every step."""
+    aliased: set[TrackedParameter] = field(default_factory=set)
+    """The weights whose state shares memory with their gradient."""
+
+
+@dataclass
+class _Count:
+    """A weight's step count, as last seen, and how often in a row it has not risen."""
+
+    value: float
+    stalls: int
+    first: int
+
+
+class OptimizerState(LoopRule):
+    link = Link.UPDATE
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._left: WeakKeyDictionary[TrackedOptimizer, _Left] = WeakKeyDictionary()
+        self._counts: WeakKeyDictionary[TrackedParameter, _Count] = WeakKeyDictionary()
+        self._writers: WeakKeyDictionary[UntypedStorage, Trace] = WeakKeyDictionary()
+        """For the memory of suspect state, the line that has written to it since the last step."""
+        self._was_empty = False
+        self._traces = 0
+
+    @handles(OptimizerLoaded)
+    def forget(self, event: OptimizerLoaded) -> None:
+        self._left.pop(self.run.optimizers.of(event.optimizer), None)
+
+    @handles(Operation)
+    def note_write(self, event: Operation) -> None:
+        if self._writers and event.info.written:
+            named = dispatch.named_arguments(event.op, event.args, event.kwargs)
+            for tensor in tensors_in([named[name] for name in event.info.written]):
+                if (memory := memory_of(tensor)) is not None and memory in self._writers:
+                    self._writers[memory] = capture()
+
+    @handles(BeforeStep)
+    def compare(self, event: BeforeStep) -> None:
+        step, writers, self._writers = event.step, self._writers, WeakKeyDictionary()
+        if step.evaluations > 1:
+            return
+        self._was_empty = not any(step.optimizer.state.values())
+        if (left := self._left.get(step.tracked)) is None:
+            return
+        if step.inspection is None and _versions(step.optimizer) == left.versions:
+            return
+        pairs, lines = {}, []
+        for parameter, tensor in alive(step.parameters):
+            state = state_of(step.optimizer, tensor)
+            known = [item for item in state.values() if id(item) in left.versions]
+            is_written = any(left.versions[id(item)] < version_of(item) for item in known)
+            if parameter in left.samples:
+                pairs[parameter] = left.samples[parameter], glance(state)
+                lines += [
+                    writers.get(m, ()) for m in map(memory_of, state.values()) if m is not None
+                ]
+            elif is_written and step.tracked.has_formula:
+                left.watched.append(parameter)
+                self.run.findings.skip(_UNSAMPLED, step.location, key=_UNSAMPLED)
+        # Another optimizer's own methods may write its state at any time, as SAM's do.
+        pairs = {p: pair for p, pair in pairs.items() if step.tracked.by_torch or p in left.aliased}
+        writer = next(filter(None, lines), ())
+        where = writer or step.site.trace, self.run.step
+        self.run.defer(functools.partial(self._judge, left, pairs, *where, is_located=bool(writer)))
+
+    @handles(AfterStep)
+    def remember(self, event: AfterStep) -> None:
+        step = event.step
+        if (left := self._left.get(step.tracked)) is None:
+            left = self._left[step.tracked] = _Left()
+        if not left.watched:
+            stateful = (p for p, t in alive(step.parameters) if step.optimizer.state.get(t))
+            left.watched += itertools.islice(stateful, step.inspection is not None)
+        is_early = step.inspection is not None and step.tracked.steps < _FIRST_STEPS
+        left.versions, left.samples = _versions(step.optimizer), {}
+        for parameter, tensor in alive(step.parameters if is_early else left.watched):
+            state = state_of(step.optimizer, tensor)
+            left.samples[parameter] = glance(state)
+            if step.inspection is not None:
+                self._guard(left, parameter, tensor, state.values())
+        if step.inspection is not None and step.applied:
+            self._look_at_count(step, left.watched[:1])
+
+    def _guard(
+        self, left: _Left, parameter: TrackedParameter, weight: Tensor, state: Iterable[Tensor]
+    ) -> None:
+        gradient = gradient_of(weight)
+        for item in state:
+            if (memory := memory_of(item)) is not None:
+                self._writers[memory] = ()
+                if gradient is not None and storage_of(gradient) == storage_of(item):
+                    left.aliased.add(parameter)
+
+    def _judge(
+        self,
+        left: _Left,
+        pairs: dict[TrackedParameter, tuple[dict[str, Snapshot], dict[str, Snapshot]]],
+        trace: Trace,
+        step: int,
+        *,
+        is_located: bool,
+    ) -> None:
+        changed = {
+            parameter: (key, old[key], new[key])
+            for parameter, (old, new) in pairs.items()
+            for key in sorted(old.keys() & new.keys())
+            if not old[key].equals(new[key]) and not _is_cast(old[key], new[key])
+        }
+        if not changed:
+            return
+        left.watched += [parameter for parameter in changed if parameter not in left.watched]
+        parameter, (key, old, new) = next(iter(changed.items()))
+        shared = ", and it shares its memory with `.grad`" if parameter in left.aliased else ""
+        finding = Finding(
+            rule=self.name,
+            severity="warning",
+            location=locate(trace),
+            step=step,
+            message="the optimizer's state is changed between its steps",
+            label="the state is written here" if is_located else "this step finds other values",
+            why="the next update comes from moments that the gradients so far did not make",
+            proof=f"a sample of `{key}` of {self.run.name(parameter)} goes from a norm of "
+            f"{number(old.norm)} to {number(new.norm)}{shared}",
+            help="leave the state to the optimizer, and clone a gradient that it is to keep",
+            affected=self.run.listed(changed),
+            evidence={"key": key},
+        )
+        self.run.findings.withdraw(_UNSAMPLED)
+        if is_located:
+            self.run.findings.withdraw(self.name)
+            self.run.findings.add_once(finding)
+        elif not self.run.findings.covers(finding.params, {self.name}):
+            self.run.findings.suspect(self.name, finding)
+            self._traces += 1
+            if self._traces <= 2 * _FIRST_STEPS:
+                self.run.request_trace()
+
+    def _look_at_count(self, step: OptimizerStep, watched: list[TrackedParameter]) -> None:
+        for parameter, tensor in alive(watched):
+            value: Any = step.optimizer.state.get(tensor, {}).get("step")
+            value = snapshots.take(value) if isinstance(value, Tensor) else value
+            # SGD keeps no count. NaN stands for one that has risen, and equals no other.
+            value = value if isinstance(value, Snapshot | int | float) else math.nan
+            trace = (step.tracked.built if not step.tracked.steps else ()) or step.site.trace
+            where = list(step.parameters), trace, self.run.step, step.found_inf
+            count_now = 1 if self._was_empty else value
+            self.run.defer(functools.partial(self._judge_count, parameter, count_now, *where))
+
+    def _judge_count(
+        self,
+        parameter: TrackedParameter,
+        value: Snapshot | float,
+        parameters: list[TrackedParameter],
+        trace: Trace,
+        step: int,
+        found_inf: Snapshot | None,
+    ) -> None:
+        if snapshots.norm(found_inf):
+            return
+        now, key = value.item() if isinstance(value, Snapshot) else value, (self.name, parameter)
+        last = self._counts.get(parameter)
+        if last is None or last.value != now:
+            self._counts[parameter] = _Count(now, 0, step)
+            self.run.findings.withdraw(key)
+            return
+        # With a new optimizer for each epoch, steps that lie apart have one count. The next tell.
+        last.stalls += 1
+        if last.stalls <= _FEWEST_STALLS:
+            self.run.request_inspection()
+        if last.stalls >= _FEWEST_STALLS:
+            finding = Finding(
+                rule=self.name,
+                severity="warning",
+                location=locate(trace),
+                step=last.first,
+                message="the optimizer's step count stands still",
+                label="every step is taken as if it were the same one",
+                why="momentum never builds up, or the correction for its bias never fades",
+                proof=f"after each of {count(last.stalls + 1, 'step')}, the count of "
+                f"{self.run.name(parameter)} is {now:g}",
+                help="make the optimizer once, before the loop, and let it keep its state",
+                affected=self.run.listed(parameters),
+                evidence={"count": now},
+            )
+            self.run.findings.suspect(key, finding)
+            if last.stalls >= _ENOUGH_STALLS:
+                self.run.findings.confirm(key)
+
+
+def _versions(optimizer: Optimizer) -> dict[int, int]:
+    # This runs twice at every step, so it makes no Python call for each tensor.
+    states = filter(dict.__instancecheck__, optimizer.state.values())
+    tensors = list(filter(_is_tensor, itertools.chain.from_iterable(map(dict.values, states))))
+    return dict(zip(map(id, tensors), map(version_of, tensors), strict=True))
+
+
+def _is_cast(old: Snapshot, new: Snapshot) -> bool:
+    return old.dtype != new.dtype and snapshots.is_close(old, new, old.norm)
