@@ -2,10 +2,11 @@ PYTHON ?= python3
 # The development version of torch. The package itself accepts a range.
 TORCH ?= 2.13.0
 VENV ?= .venv
+CHROMIUM ?= chromium
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint pytest test-torch-range bench survey docs
+.PHONY: demo test lint pytest test-torch-range bench survey docs pictures
 
 demo: $(VENV)/.base
 	$(BIN)/phantomgrad demo
@@ -35,6 +36,13 @@ survey: .venv-survey/.ready
 
 docs: $(VENV)/.base
 	$(BIN)/phantomgrad explain --markdown > docs/rules.md
+
+# The README's pictures. The tutorial's script has findings, for which the exit status is 10.
+pictures: $(VENV)/.base
+	$(BIN)/phantomgrad lab life --size 20 --generations 150 --lr 0.5 --figure docs/images/life.png
+	$(BIN)/phantomgrad run --html $(VENV)/report.html examples/tutorial/train.py; test $$? = 10
+	$(CHROMIUM) --headless --no-sandbox --hide-scrollbars --window-size=1100,920 \
+		--screenshot=docs/images/report.png $(VENV)/report.html
 
 $(VENV)/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
