@@ -1,22 +1,28 @@
 """What `phantomgrad run` adds to a job's time, and whether its memory grows with the run.
 
-    python benchmarks/run.py [mnist] [transformer] [distilbert] [memory]
+    python benchmarks/run.py [mnist] [transformer] [distilbert] [host] [memory]
 
 Each job runs twice at once, under `python` and under `phantomgrad run` with default settings. The
 two take turns on one thread, a few steps each, so that a busy machine slows both alike. The figure
 is the processor time of the whole command: start-up, audits and the report included. The data is
 random and so are the weights, which changes no step's cost.
+
+`host` is GPT-2's 148 parameter tensors at a tiny width, so that the step is all Python, as it is on
+a fast GPU. Its figure is the median step, which is a quiet one.
 """
 
 import gc
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-STEPS = {"mnist": (1000, 2000), "transformer": (2000,), "distilbert": (200,)}
+STEPS = {"mnist": (1000, 2000), "transformer": (2000,), "distilbert": (200,), "host": (400,)}
 TURNS = 200
 
 
@@ -77,6 +83,16 @@ def distilbert():
     return torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True), loss
 
 
+def host():
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=8, n_head=1, n_positions=4)).train()
+    tokens = torch.randint(32, (1, 4))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    return optimizer, lambda _: model(tokens, labels=tokens, use_cache=False).loss
+
+
 def train(job, steps, after_step):
     import torch
 
@@ -94,7 +110,7 @@ def train(job, steps, after_step):
 def take_turns(name, steps):
     def wait(step):
         if step % (steps // TURNS) == 0:
-            print(flush=True)
+            print(time.process_time(), flush=True)
             sys.stdin.readline()
 
     train(globals()[name], steps, wait)
@@ -125,12 +141,13 @@ def compare(name, steps, report):
         subprocess.Popen([*command, "--job", name, str(steps)], bufsize=0, **pipes)
         for command in commands(report).values()
     ]
-    for side in sides:
-        side.stdout.readline()
+    clocks = [[side.stdout.readline() for side in sides]]
     for _ in range(TURNS):
-        for side in sides:
-            side.stdin.write(b"\n")
-            side.stdout.readline()
+        clocks.append([side.stdin.write(b"\n") and side.stdout.readline() for side in sides])
+    turns = [
+        (float(after[1]) - float(before[1])) / (float(after[0]) - float(before[0]))
+        for before, after in itertools.pairwise(clocks[:-1])
+    ]
     seconds = []
     for side in sides:
         _, status, usage = os.wait4(side.pid, 0)
@@ -139,7 +156,8 @@ def compare(name, steps, report):
     audited = json.loads(Path(report).read_text())["timeline"]["audited"]
     print(
         f"{name:<12} {steps:>5,} steps: python {seconds[0]:6.1f} s, run {seconds[1]:6.1f} s, "
-        f"{seconds[1] / seconds[0] - 1:+.1%}; audited in full: {audited}",
+        f"{seconds[1] / seconds[0] - 1:+.1%}; median turn {statistics.median(turns):.3f}x; "
+        f"audited in full: {audited}",
         flush=True,
     )
 
