@@ -85,8 +85,6 @@ class Operations:
                 self._after(invocation, call, tensors_in(result))
             if started and not self._builder.failure:
                 collectives.finish(self._builder, started, tensors_in(result))
-            elif type(result) is float:
-                self._builder.crossings.numbers.append(result)
         except Exception as error:
             self._builder.abandon(f"recording failed with {error!r}")
         return result

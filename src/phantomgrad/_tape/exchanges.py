@@ -1,6 +1,5 @@
 """Where a tape meets the tapes of other ranks."""
 
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,8 +9,6 @@ from torch import Tensor
 from phantomgrad._frames import Trace
 from phantomgrad._tape.model import Value
 from phantomgrad._torch.collectives import Transfer
-
-_MOST_NUMBERS = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +41,6 @@ class Crossings:
     """Collectives that carried live values, and that the auditor cannot read."""
     totals: list[Value] = field(default_factory=list)
     """The few numbers that were summed over ranks, such as a count of tokens."""
-    numbers: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_NUMBERS))
-    """The last that left torch, of which one may be the logged loss."""
 
     @property
     def span_ranks(self) -> bool:

@@ -62,6 +62,7 @@ dist.destroy_process_group()
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -92,10 +93,12 @@ from phantomgrad._watch.events import (
     Closed,
     OptimizerStep,
     StepEnded,
+    TensorRead,
 )
 from phantomgrad._watch.parameters import TrackedParameter
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
+_MOST_READ, _FEW = 256, 8
 _OWN_BACKWARD = {"wrong-backward", "gradient-hook", "recompute", "precision"}
 """One-step rules whose findings mean that backward is not what the tape makes of it."""
 
@@ -121,7 +124,6 @@ class _Unlogged:
     """A proved step whose loss may not have been logged yet."""
 
     account: Account
-    numbers: list[float]
     location: Location
     affected: tuple[Affected, ...]
     step: int
@@ -139,6 +141,7 @@ class ParallelGradient(LoopRule):
             weakref.WeakKeyDictionary()
         )
         self._unlogged: _Unlogged | None = None
+        self._read: deque[Tensor] = deque(maxlen=_MOST_READ)
         run.gathered.gather, run.decides_audit = self._gather, self._decide
 
     # Which steps
@@ -319,6 +322,14 @@ class ParallelGradient(LoopRule):
 
     # The logged loss
 
+    @handles(TensorRead)
+    def note_read(self, event: TensorRead) -> None:
+        tensor = event.tensor
+        if distributed.world_size() > 1 and not dispatch.is_wrapper(tensor):
+            with dispatch.unobserved():
+                if tensor.numel() <= _FEW and tensor.is_floating_point():
+                    self._read.append(tensor.detach().clone())
+
     def _await_log(self, step: _Step, last: BackwardPass, verdict: Verdict) -> None:
         if not (verdict.proved and verdict.reduction and step.crossings):
             return
@@ -339,17 +350,16 @@ class ParallelGradient(LoopRule):
         )
         location = step.lines[factors[0][0]] if factors else last.location
         affected = self.run.listed(step.parameters[name] for name in verdict.proved)
-        numbers = list(step.crossings.numbers)
-        self._unlogged = _Unlogged(account, numbers, location, affected, self.run.step)
+        self._unlogged = _Unlogged(account, location, affected, self.run.step)
 
     @handles(Closed)
     def _check_log(self, _event: Closed | None = None) -> None:
-        """A step's loss is often logged after it, and so at the start of the next recording."""
+        """A step's loss is often logged after it, and so this waits for the next."""
         waiting, self._unlogged = self._unlogged, None
         if waiting is None:
             return
-        recording = self.run.recording()
-        logged = [*waiting.numbers, *(recording.crossings.numbers if recording else ())]
+        with dispatch.unobserved():
+            logged = [number for tensor in self._read for number in tensor.flatten().tolist()]
         if (ratio := waiting.account.mismatch(logged)) is not None:
             ranks = range(distributed.world_size())
             finding = wording.unlogged(self.name, ratio, waiting.location, waiting.affected, ranks)
