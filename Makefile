@@ -6,7 +6,7 @@ CHROMIUM ?= chromium
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet torch==$(TORCH) --editable
 
-.PHONY: demo test lint pytest test-torch-range bench survey docs pictures
+.PHONY: demo test quick lint pytest test-torch-range bench bench-gpu survey docs pictures
 
 demo: $(VENV)/.base
 	$(BIN)/phantomgrad demo
@@ -22,6 +22,11 @@ lint: $(VENV)/.dev
 pytest: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The rules on small models, in one process: for the inner loop.
+quick: $(VENV)/.dev
+	$(BIN)/pytest -k "not recomputed" tests/test_explain.py tests/loop/test_watch.py \
+		$(addprefix tests/audit/test_,api.py backward_pass.py rounding.py stop_gradient.py wrong_backward.py)
+
 # The oldest and the newest torch that are supported. Each downloads several gigabytes.
 test-torch-range:
 	$(MAKE) pytest TORCH=2.9.1 VENV=.venv-2.9
@@ -29,6 +34,11 @@ test-torch-range:
 
 bench: $(VENV)/.dev
 	for benchmark in benchmarks/[a-z]*.py; do echo "== $$benchmark"; $(BIN)/python $$benchmark || exit; done
+
+# It needs an 80 GB GPU, and runs in your own environment, which has the torch build for it.
+bench-gpu:
+	$(PYTHON) -m pip install --quiet --editable . --requirement benchmarks/gpu/requirements.txt
+	$(PYTHON) benchmarks/gpu/audit.py
 
 # Public libraries, in an environment of their own.
 survey: .venv-survey/.ready

@@ -1,6 +1,7 @@
 """How an audit's time and memory grow with ten times the depth, the batch and the operations.
 
-Linear growth reads 10 or less. The plain step's own growth is beside it.
+Linear growth reads 10 or less. The plain step's own growth is beside it. Last comes the
+host's time for each operation, on a graph whose operations are too small to count.
 """
 
 import torch
@@ -8,6 +9,7 @@ from _measure import peak_bytes, seconds
 from torch import nn
 
 import phantomgrad as pg
+from phantomgrad._torch.dispatch import Mode
 
 
 def network(depth, batch):
@@ -28,6 +30,31 @@ def chain(operations):
         return state.sum()
 
     return model, loss
+
+
+def unrolled(steps):
+    cell, inputs = nn.GRUCell(16, 32), torch.randn(steps, 8, 16)
+
+    def loss():
+        state = None
+        for x in inputs:
+            state = cell(x, state)
+        return state.square().mean()
+
+    return cell, loss
+
+
+def per_operation(model, loss):
+    operations = []
+    with Mode(lambda op, args, kwargs: operations.append(op) or op(*args, **kwargs)):
+        loss()
+    plain = min(seconds(lambda: loss().backward()) for _ in range(3))
+    audit = min(seconds(lambda: pg.assert_faithful(loss, model, strict=True)) for _ in range(2))
+    print(
+        f"a GRU unrolled 2,000 times: {audit / plain:.0f} steps, or"
+        f" {1e3 * audit / len(operations):.2f} ms for each of {len(operations):,} operations"
+        f" ({1e3 * plain / len(operations):.3f} plain)"
+    )
 
 
 def costs(model, loss, repeats):
@@ -57,6 +84,7 @@ def main():
         print(
             "{}: time {:.1f}x (plain {:.1f}x), memory {:.1f}x (plain {:.1f}x)".format(name, *growth)
         )
+    per_operation(*unrolled(2000))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""Fine-tune SmolLM2-135M with LoRA and transformers' Trainer. Nothing here knows of the auditor.
+"""Fine-tune SmolLM2-135M with LoRA, checkpointing and transformers' Trainer.
+
+Nothing here knows of the auditor.
 
 phantomgrad run examples/finetune/train.py             # clean
 phantomgrad run examples/finetune/train.py --phantom   # names a line of regularisers.py
@@ -38,6 +40,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--phantom", action="store_true", help="add a term that logs as 0")
+    parser.add_argument("--length", type=int, default=0, help="pack texts into so many tokens")
     args = parser.parse_args()
 
     set_seed(0)
@@ -45,16 +48,22 @@ def main():
     tokenizer.pad_token = tokenizer.eos_token
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
     lora = LoraConfig(task_type="CAUSAL_LM", r=8, target_modules=["q_proj", "v_proj"])
+    examples = [tokenizer(text) for text in TEXTS]
+    if args.length:
+        ids = tokenizer(" ".join(TEXTS * 8))["input_ids"]
+        starts = range(0, len(ids) - args.length, args.length)
+        examples = [{"input_ids": ids[start : start + args.length]} for start in starts]
     with tempfile.TemporaryDirectory() as folder:
         RegularisedTrainer(
             regularisers.phantom if args.phantom else regularisers.decay,
             model=get_peft_model(model, lora),
-            train_dataset=[tokenizer(text) for text in TEXTS],
+            train_dataset=examples,
             data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
             args=TrainingArguments(
                 output_dir=folder,
                 max_steps=args.steps,
                 per_device_train_batch_size=4,
+                gradient_checkpointing=True,
                 learning_rate=1e-3,
                 logging_steps=1,
                 save_strategy="no",

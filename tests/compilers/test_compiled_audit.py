@@ -138,6 +138,19 @@ def test_a_fault_in_the_source_is_reported_once_at_its_line(program, rule):
     assert report.complete, report
 
 
+def test_audit_that_is_given_up_does_not_break_on_donated_buffers(monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.GELU())
+    compiled, x = torch.compile(model, backend="aot_eager"), torch.randn(5, 4)
+    compiled(x).sum().backward()
+    earlier = compiled(x)
+    assert not pg.audit(lambda: earlier.sum(), model).ok
+    earlier.sum().backward()
+    monkeypatch.setenv("PHANTOMGRAD_MEMORY_MB", "0")
+    report = pg.audit(lambda: compiled(x).sum(), model)
+    assert "would not fit" in report.unchecked[0].reason
+    assert not report.ok
+
+
 def test_a_compiled_teacher_under_no_grad_is_a_break():
     net = Net()
     hidden = aot(net.hidden)

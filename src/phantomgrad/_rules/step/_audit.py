@@ -190,7 +190,7 @@ class Audit:
         return tuple(sorted(parts, key=lambda part: -(part.norm or 0)))
 
     def proof(self, missing: Effect) -> tuple[str, dict[str, float]]:
-        """The slope of the loss along a gap, as backward has it and as it is."""
+        """How wrong the gradient is, and what a step in the direction of the error then does."""
         size = joint_norm(missing.values())
         if self.backward.unkept:
             sentence = f"the loss is {number(self.loss)}, and the gap has a norm of {number(size)}"
@@ -202,11 +202,22 @@ class Audit:
         true = claimed + size if abs(claimed + size) > 1e-5 * size else 0.0
         sign = -1 if claimed < 0 else 1
         claimed, true = sign * claimed + 0.0, sign * true + 0.0
+        right = joint_norm(
+            finite(self.gradient[name]) + gap if name in self.gradient else gap
+            for name, gap in missing.items()
+        )
         sentence = (
-            f"the loss is {number(self.loss)}; along the gap, whose norm is {number(size)}, "
-            f"backward gives a slope of {number(claimed)}, but the true slope is {number(true)}"
+            f"on these parameters the gradient is off by {number(size)}, and the true one has a "
+            f"norm of {number(right if right > 1e-5 * size else 0)}. Backward says that a unit "
+            f"step along the error {_does(claimed)}; really it {_does(true)}"
         )
         return sentence, {"loss": self.loss, "gap": size, "claimed_slope": claimed, "slope": true}
+
+
+def _does(fall: float) -> str:
+    if not fall:
+        return "leaves the loss as it is"
+    return f"{'lowers' if fall > 0 else 'raises'} the loss by {number(abs(fall))}"
 
 
 def coarsest(entries: Sequence[Entry]) -> float:
