@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import phantomgrad as pg
 from phantomgrad._rules.loop.uneven_accumulation import UnevenAccumulation
-from phantomgrad._torch import loop_patches
+from phantomgrad._torch import loop_events, loop_patches
 from phantomgrad._watch import scheduler, snapshots
 from phantomgrad._watch.events import BeforeStep
 from phantomgrad._watch.graph import GraphWalker
@@ -328,13 +328,13 @@ def test_nothing_is_read_during_capture_and_replays_are_unchecked(reads):
     with pg.watch(model, every=1) as watcher:
         for batch in data[:3]:
             train_step(model, optimizer, batch)
-        loop_patches.current().notify(loop_patches.CaptureBegins())
+        loop_patches.current().notify(loop_events.CaptureBegins())
         reads.clear()
         assert _get_current_dispatch_mode() is None
         train_step(model, optimizer, data[3])
         assert reads == []
-        loop_patches.current().notify(loop_patches.CaptureEnded(graph))
-        loop_patches.current().notify(loop_patches.GraphReplayed(graph, sys._getframe()))
+        loop_patches.current().notify(loop_events.CaptureEnded(graph))
+        loop_patches.current().notify(loop_events.GraphReplayed(graph, sys._getframe()))
     assert watcher.report.timeline.audited == (0, 1, 2)
     assert ["CUDA graph" in entry.reason for entry in watcher.report.unchecked] == [True]
 

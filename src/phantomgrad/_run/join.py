@@ -75,7 +75,7 @@ class _Member:
     def _tick(self) -> None:
         findings, (revision, step, when) = self._monitor.run.findings, self._written
         is_due = findings.step >= 2 * step or time.monotonic() - when > _SECONDS_BETWEEN_WRITES
-        if is_due or findings.revision != revision or self._monitor.has_stopped:
+        if is_due or findings.revision != revision or self._monitor.stopper.has_stopped:
             self._write()
 
     def _write(self, *, is_final: bool = False) -> None:
@@ -85,7 +85,7 @@ class _Member:
         if reports := [r for r in reports if r.timeline and r.timeline.watched]:
             is_final = is_final or not self._is_open
             dispatch = spool.Dispatch(
-                merge(reports), findings.certain, is_final, monitor.has_stopped
+                merge(reports), findings.certain, is_final, monitor.stopper.has_stopped
             )
             if (job := monitor.job) is not None:
                 ranks = (job.rank, *monitor.remote)

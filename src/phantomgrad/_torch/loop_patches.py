@@ -6,15 +6,13 @@ module hook, so `torch.compile` compiles what it would anyway.
 """
 
 import contextlib
-import enum
 import functools
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,187 +24,20 @@ from torch.nn import Module, Parameter
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import BackwardHook
 
-from phantomgrad._frames import Trace, capture, is_auditor_file
-from phantomgrad._torch import loop_nodes
+from phantomgrad._frames import capture, is_auditor_file
+from phantomgrad._torch import loop_events as events
+from phantomgrad._torch import loop_nodes, plain_grad
 from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
+from phantomgrad._torch.loop_events import Access, AccessFilter, Listener
 from phantomgrad._torch.patches import Patch, PatchSet
-
-# Calls that the listener carries out itself.
-
-
-@dataclass(frozen=True)
-class BackwardCall:
-    """One call of `backward` or `autograd.grad`, which `run` carries out."""
-
-    roots: tuple[Tensor, ...]
-    seeds: tuple[Tensor | None, ...]
-    inputs: tuple[Tensor, ...]
-    """The only tensors that get a gradient. Empty for all leaves."""
-    accumulates: bool
-    """False for `autograd.grad`, which returns its gradients."""
-    creates_graph: bool
-    run: Callable[[], Any]
-
-
-@dataclass(frozen=True)
-class TransformCall:
-    """One call of a function that `torch.func.grad` or `grad_and_value` has made."""
-
-    run: Callable[[], Any]
-    run_plainly: Callable[[Callable[[Tensor, Tensor], None]], Any] | None
-    """The same result from `autograd.grad`, where no outer graph needs the transform. It calls its
-    argument with each leaf that it makes, and the tensor that the leaf is a copy of."""
-
-
-@dataclass(frozen=True)
-class ScalerCall:
-    """One call of a GradScaler's `unscale_` or `step`."""
-
-    optimizer: Optimizer
-    scale: Tensor | None
-    is_step: bool
-    run: Callable[[], Any]
-
-
-# Events that it is only told of.
-
-
-@dataclass(frozen=True)
-class OptimizerBuilt:
-    optimizer: Optimizer
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class OptimizerSaved:
-    optimizer: Optimizer
-
-
-@dataclass(frozen=True)
-class OptimizerLoaded:
-    optimizer: Optimizer
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class LossScaled:
-    """`GradScaler.scale` has multiplied these losses."""
-
-    losses: list[Tensor]
-    scale: Tensor
-
-
-@dataclass(frozen=True)
-class Replicated:
-    """A model has been wrapped in `DistributedDataParallel`."""
-
-    wrapper: DistributedDataParallel
-
-
-@dataclass(frozen=True)
-class JobEnding:
-    """The default process group is about to be destroyed, and the ranks' store with it."""
-
-
-@dataclass(frozen=True)
-class SyncSuspended:
-    """`DistributedDataParallel.no_sync` has been called."""
-
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class AutocastOpened:
-    """An outermost autocast region has begun."""
-
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class TrainModeSet:
-    """`Module.train()` has been called, so a step is likely to follow."""
-
-
-@dataclass(frozen=True)
-class TensorsSwapping:
-    """torch is about to swap two tensors, and will refuse if either has a weak reference."""
-
-    tensors: tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class HookRegistered:
-    """`Tensor.register_hook` has put a hook into `table`, under `key`."""
-
-    table: dict[int, Callable[..., Any]]
-    key: int
-    frame: FrameType
-
-
-@dataclass(frozen=True)
-class ModuleHooksBound:
-    """One call of a module is going to run the backward hooks in these lists."""
-
-    lists: tuple[list[Callable[..., Any]], ...]
-
-
-@dataclass(frozen=True)
-class TiesBroken:
-    """Each of `ties` is some names that shared a parameter before this call, and do not now."""
-
-    module: Module
-    ties: list[list[str]]
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class CaptureBegins:
-    """Kernels are about to be captured in a CUDA graph, and not run."""
-
-
-@dataclass(frozen=True)
-class CaptureEnded:
-    graph: object
-
-
-@dataclass(frozen=True)
-class GraphReplayed:
-    graph: object
-    frame: FrameType
-
-
-class Access(enum.Enum):
-    """What a line takes hold of through a `Parameter`. It may read it or write it."""
-
-    GRADIENT = enum.auto()
-    WEIGHT = enum.auto()
-
-
-class Listener(Protocol):
-    """What a loop's events are sent to. A `frame` is the one that caused the event."""
-
-    is_muted: bool
-    """While it is set, `accessed` is not called."""
-    known_accesses: set[tuple[int, int]]
-    """Instructions for which `accessed` is not called: the `id` of their code, and their offset.
-    A loop over a thousand parameters then costs one call."""
-
-    def notify(self, event: object) -> None: ...
-    def accessed(self, access: Access, parameter: Tensor, frame: FrameType) -> None: ...
-    def zero_grad(self, owner: object, run: Callable[[], Any], frame: FrameType) -> Any: ...
-    def backward(self, call: BackwardCall, frame: FrameType) -> Any: ...
-    def transform(self, call: TransformCall, frame: FrameType) -> Any: ...
-    def scaler(self, call: ScalerCall, frame: FrameType) -> Any: ...
-    def step_begins(self, optimizer: Optimizer, closure: Any, frame: FrameType) -> Any: ...
-    def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None: ...
-
 
 _listeners: list[Listener | None] = []
 _listener: Listener | None = None
 """The last of `_listeners`, which alone gets the events."""
+_filter = _NO_ACCESS = AccessFilter(is_muted=True)
 _installed = contextlib.ExitStack()
 _hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _HOOK_KEY = -1
@@ -247,9 +78,10 @@ def suppress_events() -> Iterator[None]:
 
 
 def _set_listeners(listeners: list[Listener | None]) -> None:
-    global _listener
+    global _listener, _filter
     _listeners[:] = listeners
     _listener = listeners[-1] if listeners else None
+    _filter = _NO_ACCESS if _listener is None else _listener.filter
 
 
 def _around(owner: object, name: str, handle: Callable[..., Any]) -> Patch:
@@ -284,7 +116,9 @@ def _after(owner: type, name: str, event: Callable[[Any, FrameType], object]) ->
 def _backward(to: Listener, frame: FrameType, run: Any, /, *args: Any, **kwargs: Any) -> Any:
     roots, seeds, _, creates_graph, inputs = args[:5]
     accumulates = kwargs["accumulate_grad"]
-    call = BackwardCall(tuple(roots), tuple(seeds), tuple(inputs), accumulates, creates_graph, run)
+    call = events.BackwardCall(
+        tuple(roots), tuple(seeds), tuple(inputs), accumulates, creates_graph, run
+    )
     return to.backward(call, frame)
 
 
@@ -293,31 +127,8 @@ def _transform(to: Listener, frame: FrameType, run: Any, /, *given: Any) -> Any:
         return run()
     tensors = [leaf for leaf in tree_leaves(given[3:]) if isinstance(leaf, Tensor)]
     is_plain = isinstance(given[1], int) and not any(t.requires_grad for t in tensors)
-    plainly = functools.partial(_differentiate, run.func, *given) if is_plain else None
-    return to.transform(TransformCall(run, plainly), frame)
-
-
-def _differentiate(
-    real: Any, function: Any, place: int, has_aux: bool, args: Any, kwargs: Any, on_leaf: Any
-) -> Any:
-    """What `grad_and_value` computes, from one call of the function, on a tape that can be seen."""
-    leaves, layout = tree_flatten(args[place]) if -len(args) <= place < len(args) else ([], None)
-    if layout is None or not all(type(t) is Tensor and t.is_floating_point() for t in leaves):
-        return real(function, place, has_aux, args, kwargs)
-    with loop_nodes.unseen():
-        originals, leaves = leaves, [leaf.clone().requires_grad_() for leaf in leaves]
-    for leaf, original in zip(leaves, originals, strict=True):
-        on_leaf(leaf, original)
-    arguments = list(args)
-    arguments[place] = layout.unflatten(leaves)
-    with torch.enable_grad():
-        result = function(*arguments, **kwargs)
-        value = result[0] if has_aux else result
-        if not (isinstance(value, Tensor) and value.requires_grad and not value.dim()):
-            return real(lambda *_, **__: result, place, has_aux, args, kwargs)
-        gradients = torch.autograd.grad(value, leaves, materialize_grads=True)
-    with loop_nodes.unseen():
-        return layout.unflatten(gradients), tree_map_only(Tensor, Tensor.detach, result)
+    plainly = functools.partial(plain_grad.differentiate, run.func, *given) if is_plain else None
+    return to.transform(events.TransformCall(run, plainly), frame)
 
 
 def _zero_grad(to: Listener, frame: FrameType, run: Any, this: Any, /, *_: Any, **__: Any) -> Any:
@@ -327,7 +138,7 @@ def _zero_grad(to: Listener, frame: FrameType, run: Any, this: Any, /, *_: Any, 
 def _scale(to: Listener, _: FrameType, run: Any, scaler: Any, /, *__: Any, **___: Any) -> Any:
     scaled = run()
     if scaler._enabled and scaler._scale is not None:
-        to.notify(LossScaled(tree_leaves(scaled), scaler._scale))
+        to.notify(events.LossScaled(tree_leaves(scaled), scaler._scale))
     return scaled
 
 
@@ -336,26 +147,26 @@ def _scaler_method(name: str) -> Patch:
         scaler, optimizer = args[0], args[1] if len(args) > 1 else kwargs.get("optimizer")
         if not scaler._enabled or optimizer is None:
             return run()
-        return to.scaler(ScalerCall(optimizer, scaler._scale, name == "step", run), frame)
+        return to.scaler(events.ScalerCall(optimizer, scaler._scale, name == "step", run), frame)
 
     return _around(GradScaler, name, handle)
 
 
 def _swap(_: Listener, __: FrameType, run: Any, /, t1: Tensor, t2: Tensor) -> Any:
     for listener in filter(None, _listeners):
-        listener.notify(TensorsSwapping((t1, t2)))
+        listener.notify(events.TensorsSwapping((t1, t2)))
     return run()
 
 
 def _destroy(_: Listener, __: FrameType, run: Any, /, group: Any = None) -> Any:
     if group is None or group is torch.distributed.group.WORLD:
         for listener in filter(None, reversed(_listeners)):
-            listener.notify(JobEnding())
+            listener.notify(events.JobEnding())
     return run()
 
 
 def _capture(to: Listener, _: FrameType, run: Any, /, *__: Any, **___: Any) -> Any:
-    to.notify(CaptureBegins())
+    to.notify(events.CaptureBegins())
     return run()
 
 
@@ -365,7 +176,7 @@ def _register_hook(to: Listener, frame: FrameType, run: Any, /, *_: Any, **__: A
     while frame.f_back and is_auditor_file(frame.f_code.co_filename):
         frame = frame.f_back
     if (table := handle.hooks_dict_ref()) is not None:
-        to.notify(HookRegistered(table, handle.id, frame))
+        to.notify(events.HookRegistered(table, handle.id, frame))
     return handle
 
 
@@ -377,7 +188,7 @@ def _replacing(to: Listener, frame: FrameType, run: Any, module: Any, /, *_: Any
     result = run()
     after = _ties(module) if before else []
     if broken := [tie for tie in before if tie not in after]:
-        to.notify(TiesBroken(module, broken, capture(frame)))
+        to.notify(events.TiesBroken(module, broken, capture(frame)))
     return result
 
 
@@ -388,12 +199,12 @@ def _ties(module: Module) -> list[list[str]]:
     return [shared for shared in names.values() if len(shared) > 1]
 
 
-def _module_hooks(call: BackwardHook, _: FrameType) -> ModuleHooksBound:
-    return ModuleHooksBound((call.user_hooks, call.user_pre_hooks))
+def _module_hooks(call: BackwardHook, _: FrameType) -> events.ModuleHooksBound:
+    return events.ModuleHooksBound((call.user_hooks, call.user_pre_hooks))
 
 
-def _autocast_opened(_: object, frame: FrameType) -> AutocastOpened | None:
-    return AutocastOpened(capture(frame)) if loop_nodes.autocast_depth() == 1 else None
+def _autocast_opened(_: object, frame: FrameType) -> events.AutocastOpened | None:
+    return events.AutocastOpened(capture(frame)) if loop_nodes.autocast_depth() == 1 else None
 
 
 def _attribute(name: str, access: Access) -> Patch:
@@ -404,17 +215,17 @@ def _attribute(name: str, access: Access) -> Patch:
 
         @uncompiled
         def get(self: Tensor) -> Any:
-            if (to := _listener) is not None and not to.is_muted:
+            if not _filter.is_muted:
                 frame = caller(1)
-                if (id(frame.f_code), frame.f_lasti) not in to.known_accesses:
+                if (id(frame.f_code), frame.f_lasti) not in _filter.known and (to := _listener):
                     to.accessed(access, self, frame)
             return real_get(self)
 
         @uncompiled
         def put(self: Tensor, value: Any) -> None:
-            if (to := _listener) is not None and not to.is_muted:
+            if not _filter.is_muted:
                 frame = caller(1)
-                if (id(frame.f_code), frame.f_lasti) not in to.known_accesses:
+                if (id(frame.f_code), frame.f_lasti) not in _filter.known and (to := _listener):
                     to.accessed(access, self, frame)
             real_set(self, value)
 
@@ -428,9 +239,9 @@ def _weight_method(name: str) -> Patch:
         @functools.wraps(real)
         @uncompiled
         def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and (to := _listener) is not None and not to.is_muted:
+            if not is_compiling() and not _filter.is_muted:
                 frame = sys._getframe(1)
-                if (id(frame.f_code), frame.f_lasti) not in to.known_accesses:
+                if (id(frame.f_code), frame.f_lasti) not in _filter.known and (to := _listener):
                     to.accessed(Access.WEIGHT, self, frame)
             return real(self, *args, **kwargs)
 
@@ -455,16 +266,24 @@ _TABLE = PatchSet(
         *map(_weight_method, _WRITES_OR_ALIASES.split()),
         _around(Optimizer, "zero_grad", _zero_grad),
         _around(Module, "zero_grad", _zero_grad),
-        _after(Optimizer, "__init__", lambda this, frame: OptimizerBuilt(this, capture(frame))),
-        _after(Optimizer, "state_dict", lambda this, _: OptimizerSaved(this)),
-        _after(Optimizer, "load_state_dict", lambda this, at: OptimizerLoaded(this, capture(at))),
+        _after(
+            Optimizer, "__init__", lambda this, frame: events.OptimizerBuilt(this, capture(frame))
+        ),
+        _after(Optimizer, "state_dict", lambda this, _: events.OptimizerSaved(this)),
+        _after(
+            Optimizer, "load_state_dict", lambda this, at: events.OptimizerLoaded(this, capture(at))
+        ),
         _around(GradScaler, "scale", _scale),
         _scaler_method("unscale_"),
         _scaler_method("step"),
         _after(torch.autocast, "__enter__", _autocast_opened),
-        _after(Module, "train", lambda this, _: TrainModeSet() if this.training else None),
-        _after(DistributedDataParallel, "__init__", lambda this, _: Replicated(this)),
-        _after(DistributedDataParallel, "no_sync", lambda _, frame: SyncSuspended(capture(frame))),
+        _after(Module, "train", lambda this, _: events.TrainModeSet() if this.training else None),
+        _after(DistributedDataParallel, "__init__", lambda this, _: events.Replicated(this)),
+        _after(
+            DistributedDataParallel,
+            "no_sync",
+            lambda _, frame: events.SyncSuspended(capture(frame)),
+        ),
         *(
             [_around(torch.distributed, "destroy_process_group", _destroy)]
             if torch.distributed.is_available()
@@ -476,8 +295,8 @@ _TABLE = PatchSet(
         _around(Module, "load_state_dict", _replacing),
         _around(torch.utils, "swap_tensors", _swap),
         _around(torch.cuda.CUDAGraph, "capture_begin", _capture),
-        _after(torch.cuda.CUDAGraph, "capture_end", lambda this, _: CaptureEnded(this)),
-        _after(torch.cuda.CUDAGraph, "replay", GraphReplayed),
+        _after(torch.cuda.CUDAGraph, "capture_end", lambda this, _: events.CaptureEnded(this)),
+        _after(torch.cuda.CUDAGraph, "replay", events.GraphReplayed),
         *(
             [_after(saved_tensors_hooks, "__enter__", lambda *_: loop_nodes.packing.note_use())]
             if loop_nodes.packing.is_hidden

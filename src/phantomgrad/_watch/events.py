@@ -2,7 +2,7 @@
 
     BeforeBackward, AfterBackward, BeforeStep, AfterStep, StepEnded
 
-and `Closed` ends the run. Rules may also handle the events in `_torch/loop_patches.py`.
+and `Closed` ends the run. Rules may also handle the events in `_torch/loop_events.py`.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from phantomgrad._frames import Trace
 from phantomgrad._report.model import Location, Report
 from phantomgrad._tape.model import Tape
 from phantomgrad._torch.dispatch import Op, OpInfo
-from phantomgrad._torch.loop_patches import BackwardCall
+from phantomgrad._torch.loop_events import BackwardCall
 from phantomgrad._watch.graph import Graph, Layout
 from phantomgrad._watch.loss_terms import LossTerm
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
@@ -52,6 +52,8 @@ class BackwardPass:
     """Once a step has applied it: the first use of any parameter that the step moved."""
     is_read: bool = False
     """Whether the user's code looked at its gradient, in an inspected step."""
+    is_reducing: bool = False
+    """Whether collectives ran inside it, in an inspected step."""
 
     @property
     def location(self) -> Location:
@@ -244,6 +246,14 @@ class StepEnded:
 
     was_recorded: bool
     is_by_hand: bool = False
+
+
+@dataclass
+class StepPlanned:
+    """The scheduler has decided on the coming step. Ranks that must agree may overrule it."""
+
+    step: int
+    is_audited: bool
 
 
 @dataclass(slots=True)

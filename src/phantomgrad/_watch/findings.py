@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from phantomgrad._report.merge import identity, merged
-from phantomgrad._report.model import Finding, Location, Unchecked
+from phantomgrad._report.model import Finding, Location, Term, Unchecked
 
 _MOST_UNCHECKED = 200
 
@@ -19,6 +19,8 @@ class FindingStore:
         """The step that is under way, which dates whatever has no step of its own."""
         self.revision = 0
         """Rises whenever there is something new to report."""
+        self.terms: list[Term] = []
+        """The terms of the audited losses."""
         self._accept, self._announce = accept, announce
         self._findings: dict[Hashable, Finding] = {}
         self._suspicions: dict[Hashable, Finding] = {}

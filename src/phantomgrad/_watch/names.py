@@ -50,6 +50,12 @@ def link_shards(parameters: Parameters) -> bool:
     return bool(pairs)
 
 
+def name_of(parameters: Parameters, parameter: TrackedParameter) -> str:
+    if parameter.name is None:
+        assign(parameters)
+    return parameter.name or f"tensor{list(parameter.shape)}"
+
+
 def assign(parameters: Parameters) -> None:
     """Name every parameter that has no name yet. No two get the same one."""
     unnamed = {tracked for tracked in parameters if tracked.name is None}

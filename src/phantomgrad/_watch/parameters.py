@@ -164,6 +164,13 @@ class Optimizers:
         self._expected: list[TrackedOptimizer] | None = None
         self.stepped: list[TrackedOptimizer] = []
         """Those that have had their turn in this step."""
+        self.are_bypassed = False
+        """Whether weights move although their optimizer does not step, or steps inside backward."""
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether no optimizer says where a step ends, so that each backward pass counts as one."""
+        return self.are_bypassed or not any(self)
 
     def __iter__(self) -> Iterator[TrackedOptimizer]:
         """Those that are alive."""

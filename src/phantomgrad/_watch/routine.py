@@ -11,8 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from phantomgrad._torch.loop_events import Access
 from phantomgrad._torch.loop_nodes import gradient_of, version_of
-from phantomgrad._torch.loop_patches import Access
 from phantomgrad._watch.parameters import TrackedOptimizer
 from phantomgrad._watch.sites import CallSite
 

@@ -3,37 +3,29 @@
 A rule is a subclass of `LoopRule` in a module of `_rules/loop`. Being there registers it.
 """
 
+import copy
 import enum
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from phantomgrad._frames import Trace
 from phantomgrad._ranks.membership import Membership
 from phantomgrad._ranks.recording import Recording
-from phantomgrad._report.model import Affected, Finding, Term
+from phantomgrad._report.model import Affected, Finding
 from phantomgrad._torch.sharding import GatheredWeights
 from phantomgrad._watch import names
+from phantomgrad._watch.coverage import Coverage
+from phantomgrad._watch.coverage import Link as Link
 from phantomgrad._watch.events import Edit
 from phantomgrad._watch.findings import FindingStore
 from phantomgrad._watch.parameters import Optimizers, Parameters, TrackedParameter
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
 _RULES = "phantomgrad._rules.loop"
-
-
-class Link(enum.StrEnum):
-    """The links of the chain from the logged loss to the next step's weights."""
-
-    LOG = "log"
-    GRADIENT = "gradient"
-    RANKS = "ranks"
-    OPTIMIZER = "optimizer"
-    UPDATE = "update"
-    WEIGHTS = "weights"
 
 
 class Priority(enum.IntEnum):
@@ -54,49 +46,72 @@ class Requests:
     trace: bool = False
     no_audit: bool = False
 
+    def take(self) -> "Requests":
+        """All of them, leaving none."""
+        taken = copy.copy(self)
+        vars(self).update(vars(Requests()))
+        return taken
 
+
+class Progress(Protocol):
+    """What the monitor is doing now. `Run` has the meaning of each."""
+
+    membership: Membership | None
+
+    @property
+    def is_inspecting(self) -> bool: ...
+    @property
+    def is_tracing(self) -> bool: ...
+    def recording(self) -> Recording | None: ...
+    def site_of_node(self, number: int) -> Trace: ...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
-    """The watched run, as rules see it."""
+    """The watched run, as rules see it. They write to `findings`, `coverage` and `requests`."""
 
-    def __init__(self, findings: FindingStore, emit: Callable[[object], None]) -> None:
-        self.findings = findings
-        self.emit = emit
-        """Hands an event to the rules that handle its type."""
-        self.parameters = Parameters()
-        self.optimizers = Optimizers(self.parameters)
-        self.is_inspecting = True
-        """Whether values are compared in this step. That may begin half way through it."""
-        self.is_tracing = False
-        """Whether this step sends an `Operation` for each operation outside backward."""
-        self.is_updated_by_hand = False
-        """Set by a rule that sees weights move although their optimizer never steps. Each backward
-        pass then counts as a step, as it does where there is no optimizer."""
-        self.every: int | None = None
-        """The user's choice of steps to audit."""
-        self.terms: list[Term] = []
-        self.membership: Membership | None = None
-        """This rank's place in a job, from its first backward pass there."""
-        self.site_of_node: Callable[[int], Trace] = lambda _: ()
-        """The stack that made the node with some number, if this step is being recorded."""
-        self.recording: Callable[[], Recording | None] = lambda: None
-        self.gathered = GatheredWeights()
-        self.decides_audit: Callable[[int, bool], bool] = lambda _, is_wanted: is_wanted
-        """Has the last word on whether a step is audited, since ranks must agree on some."""
-        self.requests = Requests()
-        self.deferred: list[Callable[[], None]] = []
-        self._trained: dict[str, None] = {}
-        self._masters: set[str] = set()
-        self._proved: dict[Link, set[str]] = {}
-        self._disproved: dict[Link, set[str]] = {}
+    findings: FindingStore
+    coverage: Coverage
+    requests: Requests = field(default_factory=Requests)
+    parameters: Parameters
+    optimizers: Optimizers
+    gathered: GatheredWeights = field(default_factory=GatheredWeights)
+    every: int | None
+    """The user's choice of steps to audit."""
+    emit: Callable[[object], None]
+    """Hands an event to the rules that handle its type."""
+    defer: Callable[[Callable[[], None]], None]
+    """Has a function called when the device is read next: in an inspected step, or at the end."""
+    _progress: Progress
 
     @property
     def step(self) -> int:
         return self.findings.step
 
+    @property
+    def is_inspecting(self) -> bool:
+        """Whether values are compared in this step. That may begin half way through it."""
+        return self._progress.is_inspecting
+
+    @property
+    def is_tracing(self) -> bool:
+        """Whether this step sends an `Operation` for each operation outside backward."""
+        return self._progress.is_tracing
+
+    @property
+    def membership(self) -> Membership | None:
+        """This rank's place in a job, from its first backward pass there."""
+        return self._progress.membership
+
+    def recording(self) -> Recording | None:
+        return self._progress.recording()
+
+    def site_of_node(self, number: int) -> Trace:
+        """The stack that made the node with some number, if this step is being recorded."""
+        return self._progress.site_of_node(number)
+
     def name(self, parameter: TrackedParameter) -> str:
-        if parameter.name is None:
-            names.assign(self.parameters)
-        return parameter.name or f"tensor{list(parameter.shape)}"
+        return names.name_of(self.parameters, parameter)
 
     def affected(self, parameter: TrackedParameter, norm: float | None = None) -> Affected:
         """A parameter as a finding lists it."""
@@ -127,50 +142,6 @@ class Run:
             self.findings.suspect(("unlocated", finding.rule), finding)
             if not self.findings.covers(finding.params, {finding.rule}):
                 self.request_audit(("unlocated", finding.rule))
-
-    def defer(self, judge: Callable[[], None]) -> None:
-        """Call `judge` when the device is read next: in an inspected step, or at the end."""
-        self.deferred.append(judge)
-
-    def trains(self, parameters: Iterable[TrackedParameter]) -> None:
-        """Count these among the parameters on which each link is to be proved."""
-        self._trained |= dict.fromkeys(map(self.name, parameters))
-
-    def trains_through(self, masters: Iterable[TrackedParameter], weight: TrackedParameter) -> None:
-        """Count one of the model's weights in the place of the masters that it is copied from."""
-        self._masters.update(map(self.name, masters))
-        self.trains([weight])
-
-    def is_master(self, parameter: TrackedParameter) -> bool:
-        return parameter.name in self._masters
-
-    def prove(self, link: Link, parameters: Iterable[TrackedParameter] = ()) -> None:
-        """Say that a link applies to this run, and that it was checked on these parameters.
-
-        An alarm of a rule with that `link` takes the parameters that it names out again.
-        """
-        self._proved.setdefault(link, set()).update(map(self.name, parameters))
-
-    def disprove(self, link: Link, names: Iterable[str]) -> None:
-        """Say that a link is broken for these parameters, though another rank reports it."""
-        self._disproved.setdefault(link, set()).update(names)
-
-    def disproved(self, link: Link) -> set[str]:
-        return self._disproved.get(link, set())
-
-    def coverage(
-        self, broken: Mapping[Link, set[str]]
-    ) -> tuple[dict[str, float], dict[str, tuple[str, ...]]]:
-        """For each link, the share of trained parameters that it holds for, and the others."""
-        shares, unproved = {}, dict[str, tuple[str, ...]]()
-        trained = [name for name in self._trained if name not in self._masters]
-        for link in Link:
-            if trained and link in self._proved:
-                proved = self._proved[link] - broken.get(link, set()) - self.disproved(link)
-                rest = tuple(name for name in trained if name not in proved)
-                shares[link.value] = 1 - len(rest) / len(trained)
-                unproved |= {link.value: rest} if rest else {}
-        return shares, unproved
 
 
 class LoopRule:

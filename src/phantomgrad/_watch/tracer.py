@@ -98,7 +98,7 @@ class Tracer:
         self._idle = 0 if is_forward else self._idle + 1
         is_over = not self._is_open or (is_forward and not self.is_wanted)
         if is_over or self._idle > _MOST_IDLE_OPERATIONS:
-            # A mode cannot leave the stack while it runs. See `audits._Recording._observe`.
+            # A mode cannot leave the stack while it runs. See `BoundedRecording._observe`.
             if self._installed is not None and sys.getprofile() is None:
                 sys.setprofile(self._leave)
         elif loop_nodes.in_backward():

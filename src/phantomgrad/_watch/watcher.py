@@ -20,7 +20,7 @@ from phantomgrad._options import Options
 from phantomgrad._report.merge import merge
 from phantomgrad._report.model import Finding, Report
 from phantomgrad._report.terminal import print_finding
-from phantomgrad._torch import distributed, loop_patches
+from phantomgrad._torch import distributed, loop_events, loop_patches
 from phantomgrad._watch import names
 from phantomgrad._watch.monitor import Monitor
 
@@ -65,7 +65,7 @@ class Watcher:
             monitor.run.optimizers.of(optimizer)
         if distributed.has_process_group():
             for wrapper in names.instances(DistributedDataParallel):
-                monitor.notify(loop_patches.Replicated(wrapper))
+                monitor.notify(loop_events.Replicated(wrapper))
         self._monitor = monitor
         monitor.open()
         return self

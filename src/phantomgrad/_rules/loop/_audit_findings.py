@@ -55,7 +55,7 @@ class AuditFindings(LoopRule):
         self._unapplied.append(done)
         for entry in report.unchecked:
             self.run.findings.skip(entry.reason, entry.location if entry.file else done.location)
-        terms = self.run.terms
+        terms = self.run.findings.terms
         known = {term.location for term in terms if term.step == done.step}
         terms += [replace(t, step=done.step) for t in report.terms if t.location not in known]
         # The first steps and the latest are kept, so that memory does not grow with the run.
@@ -91,7 +91,7 @@ class AuditFindings(LoopRule):
             return
         for done in passes:
             if done.audit is not None:
-                self.run.trains(p for p in done.reaches if p.is_trainable)
+                self.run.coverage.trains(p for p in done.reaches if p.is_trainable)
                 others = set(self._reached) - done.reaches.keys()
                 self._judge(done, {*self.run.parameters, *done.reaches} - others)
             if self.run.is_inspecting:
@@ -117,7 +117,9 @@ class AuditFindings(LoopRule):
         reached = [parameter for parameter in done.reaches if parameter.name in by_name]
         unproved = report.unproved.get(Link.GRADIENT, ())
         is_sound = done.is_audited and (report.complete or Link.GRADIENT in report.coverage)
-        self.run.prove(Link.GRADIENT, [p for p in reached if is_sound and p.name not in unproved])
+        self.run.coverage.prove(
+            Link.GRADIENT, [p for p in reached if is_sound and p.name not in unproved]
+        )
         if not done.is_audited:
             return
         self._settle_doubts(done, found)

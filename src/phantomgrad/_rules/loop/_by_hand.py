@@ -153,7 +153,7 @@ class ByHand(LoopRule):
     def _loose(self, done: BackwardPass) -> list[TrackedParameter]:
         self._reached.update(done.reaches)
         weights = [p for p in done.reaches if p.is_trainable] or list(done.reaches)
-        return [p for p in weights if not p.in_optimizer or self.run.is_updated_by_hand]
+        return [p for p in weights if not p.in_optimizer or self.run.optimizers.are_bypassed]
 
     def _close(self, coming: BackwardPass | None) -> None:
         (last, self._open), (flow, self._flow) = (self._open, None), (self._flow, None)
@@ -175,7 +175,7 @@ class ByHand(LoopRule):
                 copy = flow.copy_in(tensor)
                 pairs |= {parameter: copy} if copy else {}
                 parameter.master = copy[0] if copy else min(masters, key=lambda p: p.order)
-                self.run.trains_through(masters, parameter)
+                self.run.coverage.trains_through(masters, parameter)
         if pairs:
             self.run.emit(CopiedBack(pairs, intervals))
         self.run.defer(functools.partial(self._judge, last.backward, intervals, coming))
@@ -202,12 +202,14 @@ class ByHand(LoopRule):
                 stale[parameter] = change
         if looks:
             self._note_update()
-            self.run.trains(looks)
+            self.run.coverage.trains(looks)
             self.run.emit(MovedByHand(done, looks))
             # Only a plain step leaves no room for an edit of the gradient, or of the result.
             plain = [p for p, look in looks.items() if p not in stale and _is_plain(look)]
             for link in (Link.OPTIMIZER, Link.WEIGHTS):
-                self.run.prove(link, [parameter for parameter in plain if not parameter.master])
+                self.run.coverage.prove(
+                    link, [parameter for parameter in plain if not parameter.master]
+                )
         if stale and coming:
             self._report_stale(coming, stale)
 

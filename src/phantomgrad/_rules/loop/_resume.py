@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Finding
+from phantomgrad._torch.loop_events import OptimizerLoaded, OptimizerSaved
 from phantomgrad._torch.loop_nodes import gradient_of
-from phantomgrad._torch.loop_patches import OptimizerLoaded, OptimizerSaved
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import BeforeStep, OptimizerStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive

@@ -150,7 +150,7 @@ class GradientEdit(LoopRule):
     def check(self, event: BeforeStep) -> None:
         step = event.step
         if (found := step.inspection) is not None:
-            self.run.prove(Link.OPTIMIZER, found.accounted)
+            self.run.coverage.prove(Link.OPTIMIZER, found.accounted)
             self._check_optimizer(step, found.optimizer_edits)
             self._check_edits(step, found.gradient_edits)
             edited = {parameter for edit in found.gradient_edits for parameter in edit.changes}

@@ -19,8 +19,8 @@ from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._torch import graph as autograd
 from phantomgrad._torch.dynamo import uncompiled
+from phantomgrad._torch.loop_events import HookRegistered, ModuleHooksBound
 from phantomgrad._torch.loop_nodes import LEAF, running_node, unseen, version_of
-from phantomgrad._torch.loop_patches import HookRegistered, ModuleHooksBound
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import AfterBackward, BackwardPass, BeforeBackward, Closed

@@ -195,14 +195,14 @@ class LogMismatch(LoopRule):
     def _mark_terms(self, done: BackwardPass, root: dict[Term, float], seen: set[Term]) -> None:
         """The link holds for the parameters that no unlogged term pushes."""
         logged = {locate(term.trace): term in seen for term in root}
-        terms, pushed_unseen = self.run.terms, set[str]()
+        terms, pushed_unseen = self.run.findings.terms, set[str]()
         for index, term in enumerate(terms):
             if term.step == done.step and term.location in logged and not seen.isdisjoint(root):
                 terms[index] = replace(term, logged=logged[term.location])
                 pushed_unseen |= set() if logged[term.location] else term.push.keys()
         is_known = root and (seen.issuperset(root) or pushed_unseen)
         reached = [p for p in done.reaches if is_known and p.name not in pushed_unseen]
-        self.run.prove(Link.LOG, reached)
+        self.run.coverage.prove(Link.LOG, reached)
 
     def _check_terms(self, done: BackwardPass, trace: Trace, log: Sum, scale: float) -> None:
         """`log` holds `scale` times the loss of `done`. It must hold nothing that is untrained."""

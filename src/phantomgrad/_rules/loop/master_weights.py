@@ -126,7 +126,7 @@ class MasterWeights(LoopRule):
     @handles(LoosePass)
     def note_pass(self, event: LoosePass) -> None:
         self._begin_round()
-        if any(self.run.optimizers) and not self.run.is_updated_by_hand:
+        if any(self.run.optimizers) and not self.run.optimizers.are_bypassed:
             self._round.passes.append(event)
         # No step may ever come.
         if len(self._round.passes) > _MOST_PASSES:
@@ -152,7 +152,7 @@ class MasterWeights(LoopRule):
         now.location, now.step = step.location, self.run.step
         self._settle()
         for parameter, site in found.assigned.items():
-            if not self.run.is_master(parameter):
+            if not self.run.coverage.is_master(parameter):
                 self._unmatched.add(parameter)
                 self.run.findings.skip(_UNMATCHED, (site or step.site).location, key=_UNMATCHED)
         intervals: dict[TrackedParameter, list[Interval]] = defaultdict(list)
@@ -218,7 +218,7 @@ class MasterWeights(LoopRule):
             self._round = _Round()
 
     def _settle(self) -> None:
-        if self._unmatched and all(map(self.run.is_master, self._unmatched)):
+        if self._unmatched and all(map(self.run.coverage.is_master, self._unmatched)):
             self._unmatched.clear()
             self.run.findings.withdraw(_UNMATCHED)
 
@@ -228,7 +228,7 @@ class MasterWeights(LoopRule):
             if pair.weight is None or pair.master is None or parameter in self._by_hand:
                 continue
             if snapshots.is_close(pair.master, pair.weight, pair.weight.norm):
-                self.run.prove(Link.WEIGHTS, [parameter])
+                self.run.coverage.prove(Link.WEIGHTS, [parameter])
             elif math.isfinite(distance := snapshots.distance(pair.master, pair.weight)):
                 stale[parameter] = distance
             # With several ranks the master gets their mean, of which this rank's is a small part.
@@ -236,7 +236,7 @@ class MasterWeights(LoopRule):
                 choices = [pair.accumulated, snapshots.total(pair.delivered)]
                 cosines = [snapshots.cosine(g, pair.master_gradient) for g in choices if g]
                 if (best := max(filter(math.isfinite, cosines), default=math.nan)) > _SAME_WAY:
-                    self.run.prove(Link.OPTIMIZER, [parameter])
+                    self.run.coverage.prove(Link.OPTIMIZER, [parameter])
                 elif best < _OTHER_WAY:
                     astray[parameter] = best
         self._report_stale(stale, location, step)

@@ -315,7 +315,7 @@ class NotUpdated(LoopRule):
             if parameter.master or not snapshots.same(wait.before, now):
                 del self._waits[parameter]
                 self._moved[parameter] = None
-                run.is_updated_by_hand |= parameter in owners and not self._last
+                run.optimizers.are_bypassed |= parameter in owners and not self._last
             elif self._is_meant_to_train(parameter, done) and (
                 parameter in owners or not trains_inputs
             ):

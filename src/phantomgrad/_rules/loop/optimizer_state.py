@@ -65,8 +65,8 @@ from phantomgrad._report.wording import count, number
 from phantomgrad._rules.loop._resume import glance, state_of
 from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import dispatch
+from phantomgrad._torch.loop_events import OptimizerLoaded
 from phantomgrad._torch.loop_nodes import gradient_of, memory_of, storage_of, version_of
-from phantomgrad._torch.loop_patches import OptimizerLoaded
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive

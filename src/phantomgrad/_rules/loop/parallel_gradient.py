@@ -93,6 +93,7 @@ from phantomgrad._watch.events import (
     Closed,
     OptimizerStep,
     StepEnded,
+    StepPlanned,
     TensorRead,
 )
 from phantomgrad._watch.parameters import TrackedParameter
@@ -142,9 +143,13 @@ class ParallelGradient(LoopRule):
         )
         self._unlogged: _Unlogged | None = None
         self._read: deque[Tensor] = deque(maxlen=_MOST_READ)
-        run.gathered.gather, run.decides_audit = self._gather, self._decide
+        run.gathered.gather = self._gather
 
     # Which steps
+
+    @handles(StepPlanned)
+    def plan(self, event: StepPlanned) -> None:
+        event.is_audited = self._decide(event.step, event.is_audited)
 
     def _decide(self, step: int, is_wanted: bool) -> bool:
         """Sharded weights can be gathered only while all their ranks audit, so none does alone."""
@@ -289,8 +294,8 @@ class ParallelGradient(LoopRule):
         if self._is_drifting:
             return
         self._is_drifting = verdict.is_drifting
-        run.prove(Link.RANKS, [step.parameters[name] for name in verdict.proved])
-        run.disprove(Link.RANKS, verdict.faulty)
+        run.coverage.prove(Link.RANKS, [step.parameters[name] for name in verdict.proved])
+        run.coverage.disprove(Link.RANKS, verdict.faulty)
         for problem in verdict.problems:
             self._report(step, problem, verdict)
         if last is not None and step.audit.turns == 1:
@@ -387,7 +392,7 @@ class ParallelGradient(LoopRule):
             self._unproved(error)
 
     def _unproved(self, error: Exception, key: object = None) -> None:
-        self.run.prove(Link.RANKS)
+        self.run.coverage.prove(Link.RANKS)
         self.run.findings.skip(f"the gradient across ranks was not checked: {error}", key=key)
 
     def _end(self, error: BaseException | None) -> None:

@@ -50,8 +50,8 @@ from weakref import WeakKeyDictionary
 
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Finding
+from phantomgrad._torch.loop_events import AutocastOpened
 from phantomgrad._torch.loop_nodes import Node, autocast_depth, next_number, number_of
-from phantomgrad._torch.loop_patches import AutocastOpened
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch.events import AfterStep, BackwardPass, BeforeBackward, BeforeStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter

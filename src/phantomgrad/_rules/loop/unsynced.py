@@ -69,8 +69,8 @@ from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._rules.loop import uneven_accumulation
 from phantomgrad._rules.loop.uneven_accumulation import Mean
 from phantomgrad._torch import distributed
+from phantomgrad._torch.loop_events import Replicated, SyncSuspended
 from phantomgrad._torch.loop_nodes import gradient_of
-from phantomgrad._torch.loop_patches import Replicated, SyncSuspended
 from phantomgrad._watch import names, snapshots
 from phantomgrad._watch.events import (
     BackwardPass,
@@ -218,7 +218,7 @@ class Unsynced(LoopRule):
         rank, now = dist.get_rank(), self.run.step
         whole = [(w, t) for w, t in alive(step.parameters) if not distributed.is_sharded(t)]
         weights = {self.run.name(w): w for w, _ in whole if self._shared.get(w, True)}
-        self.run.prove(Link.RANKS)
+        self.run.coverage.prove(Link.RANKS)
         samples = {
             str(w.name): (t.numel(), snapshots.take(t), snapshots.take(gradient_of(t)))
             for w, t in whole
@@ -268,7 +268,9 @@ class Unsynced(LoopRule):
         first = self._first_gap[differing[0]][1]
         edited = first.edited.get(cause)
         # Where the ranks have found the cause together, drifting apart is only its effect.
-        if self.run.findings.covers(differing, {self.name}) or self.run.disproved(Link.RANKS):
+        if self.run.findings.covers(differing, {self.name}) or self.run.coverage.disproved(
+            Link.RANKS
+        ):
             return
         if edited is None and cause in theirs.edited:
             return  # The rank that made the edit knows its line.

@@ -53,7 +53,7 @@ from torch.nn import Module
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import some
-from phantomgrad._torch.loop_patches import TiesBroken
+from phantomgrad._torch.loop_events import TiesBroken
 from phantomgrad._watch.events import BeforeStep
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 

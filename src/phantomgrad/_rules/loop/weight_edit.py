@@ -141,7 +141,7 @@ class WeightEdit(LoopRule):
             first = _glance(chosen) if chosen else None
             self._pasts[step.tracked] = _Past(chosen, first) if chosen and first else None
         if found is not None:
-            self.run.prove(Link.WEIGHTS, found.followed)
+            self.run.coverage.prove(Link.WEIGHTS, found.followed)
             for edit in found.weight_edits:
                 finding = self._judge(edit, step)
                 (self.run.findings.add_once if edit.site else self.run.report_unlocated)(finding)

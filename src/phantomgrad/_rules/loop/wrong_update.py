@@ -232,7 +232,7 @@ class WrongUpdate(LoopRule):
             )
 
     def _prove(self, parameters: Iterable[TrackedParameter]) -> None:
-        self.run.prove(Link.UPDATE, self._and_copies(parameters))
+        self.run.coverage.prove(Link.UPDATE, self._and_copies(parameters))
 
     def _and_copies(self, parameters: Iterable[TrackedParameter]) -> set[TrackedParameter]:
         """Parameters, and the model's weights that they are the masters of."""
