@@ -82,7 +82,7 @@ FORMS = {
     "nn scatter": lambda x: differentiable.scatter(halves(x), 1) + x[:2],
     "functional all_reduce": lambda x: functional.all_reduce(x, "sum", WORLD.WORLD),
     "functional all_gather": lambda x: functional.all_gather_tensor(x, 1, WORLD.WORLD),
-    "functional reduce_scatter": lambda x: functional.reduce_scatter_tensor(x, "sum", 0, WORLD.WORLD),
+    "functional scatter": lambda x: functional.reduce_scatter_tensor(x, "sum", 0, WORLD.WORLD),
     "functional all_to_all": lambda x: functional.all_to_all_single(x, None, None, WORLD.WORLD),
     "functional coalesced": coalesced,
 }  # fmt: skip
