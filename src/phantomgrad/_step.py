@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import math
 import os
 import warnings
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from phantomgrad import _interrupts
 from phantomgrad._frames import locate
-from phantomgrad._record import nested
+from phantomgrad._record import collector, nested
 from phantomgrad._record.backward import BackwardObserver
 from phantomgrad._record.recorder import Recorder
 from phantomgrad._record.undo import Undo, random_state_kept
@@ -259,7 +258,7 @@ def _guarded(problems: list[Skipped]) -> Iterator[None]:
             torch.no_grad(),
             torch.autograd.set_detect_anomaly(False),
             _warnings_ignored(),
-            _collector_paused(),
+            collector.paused(),
             errors.noticing_memory(),
         ):
             yield
@@ -280,15 +279,3 @@ def _warnings_ignored() -> Iterator[None]:
         yield
     finally:
         filters[:] = [entry for entry in filters if entry is not ignore]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A long tape is many small objects and no garbage, which it would scan again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,5 +1,6 @@
 """An audit changes nothing."""
 
+import gc
 import random
 import signal
 import sys
@@ -161,3 +162,10 @@ def test_ctrl_c_at_any_moment_leaves_everything_restored():
         with pytest.raises(KeyboardInterrupt):
             audit_until(call)
         assert state() == before, call
+
+
+def test_garbage_collector_is_left_as_it_was():
+    net, before = Net(), gc.get_threshold()
+    assert_clean(pg.audit(lambda: net.loss(net.hidden()), net))
+    assert gc.isenabled()
+    assert gc.get_threshold() == before

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from phantomgrad import _frames
-from phantomgrad._record import collectives
+from phantomgrad._record import collectives, collector
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.compiled import CompiledCalls
 from phantomgrad._record.escapes import Escapes
@@ -46,11 +46,14 @@ class Recorder:
             [*self.methods.patches(), *functions.patches(), *collectives.patches()]
         )
         self._installed = contextlib.ExitStack()
-        # This one stays while paused, since a backward may empty memory too.
-        self._rescue = PatchSet([Patch(torch.UntypedStorage, "resize_", self._rescuing)])
+        self._until_closed: contextlib.ExitStack | None = None
 
     def start(self) -> None:
-        self._rescue.install()
+        if self._until_closed is None:
+            self._until_closed = stack = contextlib.ExitStack()
+            stack.enter_context(collector.slowed())
+            # This patch stays while paused, since a backward may empty memory too.
+            stack.enter_context(PatchSet([Patch(torch.UntypedStorage, "resize_", self._rescuing)]))
         self._installed.enter_context(self._patches)
         handler = functools.partial(self.compiled.call, self.paused)
         self._installed.enter_context(dynamo.intercepting(handler, self.paused))
@@ -63,7 +66,8 @@ class Recorder:
         """Stop, and free every tensor now: the parts refer to each other, so the collector would
         get to them only much later."""
         self.stop()
-        self._rescue.remove()
+        if self._until_closed is not None:
+            self._until_closed.close()
         self.builder.abandon("it was over")
         for table in (self._escapes, self.operations.draws):
             table.clear()
