@@ -13,6 +13,7 @@ from torch import Tensor
 
 from phantomgrad._tape import errors, replay, segments, tolerances
 from phantomgrad._tape.errors import Abort
+from phantomgrad._tape.heap import Heap
 from phantomgrad._tape.model import Entry, Tape, Value
 from phantomgrad._tape.numerics import checksum, magnitude
 from phantomgrad._tape.screen import Screen, Screens
@@ -37,6 +38,7 @@ class Cache:
         self._start, self._stop = 0, 0.0
         self._unverified = {value for value in self._dropped if value.checksum is not None}
         self._checks: Screens[Value] = Screens()
+        self._heap = Heap(room)
 
     def __enter__(self) -> Self:
         for value in self._dropped:
@@ -79,6 +81,7 @@ class Cache:
             self._stop = starts[segment] if segment < len(starts) else math.inf
         self._evict([value for value in leaving if value not in needed])
         for entry in entries:
+            self._heap.make_room_for(entry.results[0])
             self._run(entry)
             touched = (*entry.call.inputs, *entry.results)
             self._evict([value for value in touched if needed.get(value, 0) <= entry.index])
