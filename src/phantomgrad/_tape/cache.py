@@ -94,7 +94,8 @@ class Cache:
         pending, found = [wanted.maker], {wanted.maker}
         while pending:
             for value in self._entries[pending.pop()].call.inputs:
-                if value.tensor is None and value.maker not in found:
+                # A sharded weight has no maker, and is gathered when it is read.
+                if value.tensor is None and value.maker >= 0 and value.maker not in found:
                     found.add(value.maker)
                     pending.append(value.maker)
         return [self._entries[index] for index in sorted(found)]
