@@ -13,7 +13,7 @@ import torch
 from phantomgrad.lab._life import pattern
 from phantomgrad.lab._life.rule import LifeRule
 from phantomgrad.lab._mnist.data import Split
-from phantomgrad.lab._mnist.experiment import BATCH, BOARD, PhantomRun, Run
+from phantomgrad.lab._mnist.experiment import BATCH, BOARD, MnistRun, PhantomRun
 
 WARM_UP, ROUNDS = 5, 400
 
@@ -21,7 +21,7 @@ WARM_UP, ROUNDS = 5, 400
 def seconds(run):
     start = time.process_time()
     # The plain step, without the experiment's check of each generation.
-    Run.step(run)
+    MnistRun.step(run)
     return time.process_time() - start
 
 
@@ -31,8 +31,8 @@ def main():
     images = torch.randint(256, (8 * BATCH, 28, 28), dtype=torch.uint8)
     train = Split(images, torch.randint(10, (len(images),)))
     runs = {
-        "baseline": Run(train, 0),
-        "second baseline": Run(train, 0),
+        "baseline": MnistRun(train, 0),
+        "second baseline": MnistRun(train, 0),
         "with Life": PhantomRun(train, 0, LifeRule(), pattern.load("glider").board(BOARD)),
     }
     times = {name: [] for name in runs}

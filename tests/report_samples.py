@@ -7,11 +7,11 @@ from click.testing import CliRunner
 from phantomgrad._cli import main
 from phantomgrad._report.model import (
     Affected,
+    BlockValues,
     Finding,
     Frame,
     Location,
     Report,
-    Snapshot,
     Term,
     Timeline,
     Unchecked,
@@ -56,7 +56,7 @@ def full_report():
             Term(value=0.0, norm=3.0 + step, push={"head.weight": 3.0}, location=at(), step=step),
         )
     ]
-    history = (Snapshot("base", None, ((1.0, -1.0),)), Snapshot("tuned", 0.5, ((0.0, 1.0),)))
+    history = (BlockValues("base", None, ((1.0, -1.0),)), BlockValues("tuned", 0.5, ((0.0, 1.0),)))
     return Report(
         kind="run",
         subject="train.py",
@@ -90,7 +90,7 @@ def hostile_report():
     bad = finding(
         location=Location(location.frames * 2),
         affected=(Affected(text, heat=((1.0,),)),),
-        history=(Snapshot(text, 1.0, ((1.0,),)),) * 2,
+        history=(BlockValues(text, 1.0, ((1.0,),)),) * 2,
         looks_like=text,
         **words,
     )

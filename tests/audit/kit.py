@@ -61,6 +61,22 @@ class Programs:
         return program
 
 
+def function(forward, backward):
+    """A custom function of one tensor, whose backward gets the input and the gradient."""
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u):
+            ctx.save_for_backward(u)
+            return forward(u)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(*ctx.saved_tensors, grad)
+
+    return Custom.apply
+
+
 def name_of(item):
     return getattr(item, "program", item).__name__
 

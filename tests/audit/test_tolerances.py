@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.kit import Net
+from audit.kit import Net, function
 from torch.utils.checkpoint import checkpoint
 
 import phantomgrad as pg
@@ -18,17 +18,7 @@ def verdict(program):
 
 
 def sine(error, forward=torch.sin):
-    class Sine(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, u):
-            ctx.save_for_backward(u)
-            return forward(u)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * ctx.saved_tensors[0].cos() * (1 + error)
-
-    return Sine.apply
+    return function(forward, lambda u, grad: grad * u.cos() * (1 + error))
 
 
 SIDES = pytest.mark.parametrize(("factor", "is_found"), [(0.5, False), (2, True)])

@@ -2,29 +2,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from audit.kit import ALL, BODY, Programs, assert_clean, assert_found, audit, name_of
+from audit.kit import ALL, BODY, Programs, assert_clean, assert_found, audit, function, name_of
 
 import phantomgrad as pg
 
 pytestmark = pytest.mark.usefixtures("either_size")
 programs = Programs()
 RULE = "wrong-backward"
-
-
-def function(forward, backward):
-    """A custom function of one tensor, whose backward gets the input and the gradient."""
-
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, u):
-            ctx.save_for_backward(u)
-            return forward(u)
-
-        @staticmethod
-        def backward(ctx, grad):
-            return backward(*ctx.saved_tensors, grad)
-
-    return Custom.apply
 
 
 def in_numpy(work):

@@ -14,7 +14,7 @@ from phantomgrad.lab._compilers import probes, ptx, survey, table, via_c, worker
 from phantomgrad.lab._compilers.settings import (
     DTYPES,
     UNSAFE_MATH,
-    Outcome,
+    BackendResult,
     Setting,
     UnavailableError,
 )
@@ -43,7 +43,7 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 
 def verdicts(setting):
-    return set(survey.Row(setting, worker.measure(setting)).verdicts.values())
+    return set(survey.SettingRow(setting, worker.measure(setting)).verdicts.values())
 
 
 def fake_compiler(name, script, monkeypatch):
@@ -66,7 +66,7 @@ def test_every_probe_notices_arithmetic_that_rounds_only_at_the_end(dtype):
 
 def test_a_phantom_without_its_derivative_has_not_survived():
     outputs = worker.measure(Setting("eager")).outputs
-    row = survey.Row(Setting("eager"), Outcome("", outputs, slopes=[0.0]))
+    row = survey.SettingRow(Setting("eager"), BackendResult("", outputs, slopes=[0.0]))
     assert row.verdicts["phantom"] == "cancelled"
 
 
@@ -159,7 +159,7 @@ def test_ptx_that_cannot_be_read_gives_no_verdict(body):
 def test_nvcc_without_a_gpu_is_marked_as_read(monkeypatch):
     monkeypatch.setattr(via_c, "has_gpu", lambda: False)
     setting = Setting("nvcc", options=("--use_fast_math",))
-    row = survey.Row(setting, worker.measure(setting))
+    row = survey.SettingRow(setting, worker.measure(setting))
     assert "--use_fast_math (read, not run) | survives" in table.as_markdown([row])
 
 

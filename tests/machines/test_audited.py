@@ -13,7 +13,7 @@ from torch.nn import functional
 import phantomgrad as pg
 from phantomgrad._cli import main
 from phantomgrad.lab._dormant import corpus, models
-from phantomgrad.lab._dormant.experiment import Experiment, Settings
+from phantomgrad.lab._dormant.experiment import DormantSettings, Experiment
 from phantomgrad.lab._programs import minsky, turing
 from phantomgrad.lab._programs.circuits import MinskyCircuit, TuringCircuit
 from phantomgrad.lab._training import Classifier, Training, spirals
@@ -67,7 +67,7 @@ def test_a_program_is_flagged_at_the_rounding_and_its_baseline_passes(program, b
 def experiment(request):
     name, host = request.param
     model, _, tokens = models.load(name, corpus.load_text(None)[:5000], seed=0)
-    return Experiment(model, tokens, Settings(host, steps=3, marker_generation=0))
+    return Experiment(model, tokens, DormantSettings(host, steps=3, marker_generation=0))
 
 
 def test_a_dormant_machine_and_its_marker_are_flagged_at_the_rounding(experiment):

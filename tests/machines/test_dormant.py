@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from phantomgrad import InputError
 from phantomgrad.lab._dormant import corpus, hosts, models, tenant
-from phantomgrad.lab._dormant.experiment import Experiment, Settings
+from phantomgrad.lab._dormant.experiment import DormantSettings, Experiment
 from phantomgrad.lab._dormant.marker import PATTERN
 
 TEXT = corpus.load_text(None)[:5000]
@@ -64,7 +64,7 @@ def test_the_machine_keeps_out_of_features_that_the_head_relies_on():
 
 
 def test_a_machine_in_an_unrouted_expert_changes_nothing_until_the_marker(mixture):
-    experiment = Experiment(*mixture, Settings("expert", steps=30, marker_generation=2))
+    experiment = Experiment(*mixture, DormantSettings("expert", steps=30, marker_generation=2))
     run, baseline = experiment.with_machine(), experiment.baseline()
     first_marked = run.marker_step + 1
     assert run.losses[:first_marked] == baseline.losses[:first_marked]

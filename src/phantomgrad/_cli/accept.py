@@ -36,11 +36,13 @@ def command(saved: tuple[Path, ...], reason: str, config: Path | None) -> None:
         settings = _settings.Settings(root=config.absolute().parent, path=config)
     else:
         settings = _settings.load(config)
-    entries: dict[_settings.Entry, str] = {}
+    entries: dict[_settings.AcceptEntry, str] = {}
     is_left = False
     for report in map(stored.load, saved):
         for item in _open_items(report, settings):
-            if entry := _settings.Entry.narrowest(item, settings.roots(report), reason.strip()):
+            if entry := _settings.AcceptEntry.narrowest(
+                item, settings.roots(report), reason.strip()
+            ):
                 entries.setdefault(entry, wording.title(item))
             else:
                 is_left = True

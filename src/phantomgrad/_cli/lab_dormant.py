@@ -67,10 +67,10 @@ def command(
     generation the machine writes the letters PG into an attention projection, and nothing else.
     """
     from phantomgrad.lab._dormant import corpus, folder, models, picture, results
-    from phantomgrad.lab._dormant.experiment import Experiment, Settings
+    from phantomgrad.lab._dormant.experiment import DormantSettings, Experiment
 
     models.require_transformers()
-    settings = Settings(**options)
+    settings = DormantSettings(**options)
     if not 0 < settings.lr < math.inf:
         raise InputError(f"The learning rate must be positive and finite, not {settings.lr}.")
     name = name or (models.TINY_MIXTURE if settings.host == "expert" else models.DEFAULT)

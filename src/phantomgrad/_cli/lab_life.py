@@ -16,7 +16,7 @@ _MAX_GIF_GENERATIONS = 2_000
 
 
 @dataclass(frozen=True)
-class _Options:
+class _LifeOptions:
     pattern: str
     rule: str | None
     size: tuple[int, int] | None
@@ -75,7 +75,7 @@ def command(**given: Any) -> None:
     PATTERN is glider (the default), pulsar, pentadecathlon, or an RLE or plaintext file. Every
     generation is compared with a plain implementation.
     """
-    chosen = _Options(**given)
+    chosen = _LifeOptions(**given)
     outputs = chosen.gif_path, chosen.figure_path, chosen.json_path
     options.check_outputs(*outputs, inputs=(Path(chosen.pattern),))
     if chosen.gif_path and chosen.generations > _MAX_GIF_GENERATIONS:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from phantomgrad._cli.lab_options import check_outputs
-from phantomgrad._cli.lab_programs import Run, run_options
+from phantomgrad._cli.lab_programs import ProgramOptions, run_options
 from phantomgrad._errors import InputError
 
 
@@ -43,11 +43,11 @@ def command(program: str, inputs: tuple[str, ...], bits: int, **options: Any) ->
     from phantomgrad.lab._programs import minsky
     from phantomgrad.lab._programs.circuits import MinskyCircuit
 
-    run = Run(**options)
+    run = ProgramOptions(**options)
     machine = minsky.load(program).with_inputs(dict(map(_input, inputs)), bits)
     check_outputs(run.json_path, inputs=(Path(program),))
 
-    def describe(config: minsky.Config) -> tuple[str, dict[str, Any]]:
+    def describe(config: minsky.CounterConfig) -> tuple[str, dict[str, Any]]:
         counters = dict(zip(machine.names, config.counters, strict=True))
         text = "\n".join(f"{name} = {value}" for name, value in counters.items())
         return text, {"counters": counters}

@@ -10,14 +10,14 @@ from phantomgrad import _files
 from phantomgrad._cli import lab_options as options
 
 if TYPE_CHECKING:
-    from phantomgrad.lab._mnist.experiment import Run
+    from phantomgrad.lab._mnist.experiment import MnistRun
 
 _CHECKPOINTS = ("base", "phantom", "baseline")
 _LOG_LINES = 10
 
 
 @dataclass(frozen=True)
-class _Options:
+class _MnistOptions:
     data: Path | None
     mirror: str | None
     steps: int | None
@@ -71,7 +71,7 @@ def command(**given: Any) -> None:
     from phantomgrad.lab._life import pattern, show
     from phantomgrad.lab._mnist import data, download, experiment, figure
 
-    chosen = _Options(**given)
+    chosen = _MnistOptions(**given)
     start = pattern.load(chosen.pattern)
     rule, board = start.life_rule(), start.board(experiment.BOARD)
     kind = _figures.format_of(chosen.figure_path)
@@ -83,7 +83,7 @@ def command(**given: Any) -> None:
     train, test = mnist.train.to(chosen.device), mnist.test.to(chosen.device)
     steps = chosen.steps or experiment.full_length(train)
     phantom = experiment.PhantomRun(train, chosen.seed, rule, board)
-    baseline = experiment.Run(train, chosen.seed)
+    baseline = experiment.MnistRun(train, chosen.seed)
     _train(phantom, steps, "with Life")
     _train(baseline, steps, "baseline")
 
@@ -127,7 +127,7 @@ def _checkpoint_paths(folder: Path | None) -> list[Path]:
     return [folder / f"{name}.safetensors" for name in _CHECKPOINTS]
 
 
-def _train(run: "Run", steps: int, name: str) -> None:
+def _train(run: "MnistRun", steps: int, name: str) -> None:
     """Train with a progress bar on standard error, or with a few lines where that is a file."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

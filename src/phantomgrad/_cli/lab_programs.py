@@ -33,14 +33,14 @@ _OPTIONS = (
 
 
 def run_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds an option for each field of `Run`."""
+    """Adds an option for each field of `ProgramOptions`."""
     for option in reversed(_OPTIONS):
         function = option(function)
     return function
 
 
 @dataclass(frozen=True)
-class Run:
+class ProgramOptions:
     """How to run a program, and where its results go."""
 
     optimizer: str

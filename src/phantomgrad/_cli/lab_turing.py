@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from phantomgrad._cli.lab_options import check_outputs
-from phantomgrad._cli.lab_programs import Run, run_options
+from phantomgrad._cli.lab_programs import ProgramOptions, run_options
 
 
 @click.command("turing")
@@ -32,11 +32,11 @@ def command(machine: str, tape: int, **options: Any) -> None:
     from phantomgrad.lab._programs import turing
     from phantomgrad.lab._programs.circuits import TuringCircuit
 
-    run = Run(**options)
+    run = ProgramOptions(**options)
     program = turing.Turing(turing.load(machine).table, cells=tape)
     check_outputs(run.json_path, inputs=(Path(machine),))
 
-    def describe(config: turing.Config) -> tuple[str, dict[str, Any]]:
+    def describe(config: turing.TuringConfig) -> tuple[str, dict[str, Any]]:
         cells, state = "".join(map(str, config.tape)), program.state_name(config)
         left, right = cells[: config.head].lstrip("0"), cells[config.head + 1 :].rstrip("0")
         text = f"tape = {left}[{cells[config.head]}]{right}\nstate = {state}\nones = {config.ones}"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from phantomgrad._diff.boxes import Array, Box, rms
-from phantomgrad._diff.tensors import Matrix, Pair
-from phantomgrad._report.model import Affected, Finding, Snapshot
+from phantomgrad._diff.tensors import Matrix, MatrixPair
+from phantomgrad._report.model import Affected, BlockValues, Finding
 
 HELP = "to find the line that writes these weights, run the training script under `phantomgrad run`"
 
@@ -18,10 +18,10 @@ _PATIENCE = 24
 
 
 @dataclass(frozen=True)
-class Block:
+class FlaggedBlock:
     """A box of weights with a finding about it that does not yet say where."""
 
-    pair: Pair
+    pair: MatrixPair
     box: Box
     finding: Finding
     count: int
@@ -29,15 +29,15 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Skipped:
+class Unjudged:
     """Why a rule could not vouch for a tensor, in words that follow "3 tensors are"."""
 
     reason: str
 
 
 def follow(
-    leads: Iterable[Box], examine: Callable[[Box], Block | Box | None], crowded: str
-) -> Iterator[Block | Skipped]:
+    leads: Iterable[Box], examine: Callable[[Box], FlaggedBlock | Box | None], crowded: str
+) -> Iterator[FlaggedBlock | Unjudged]:
     """Examine each lead that no earlier one has covered.
 
     `examine` gives a block, or the box that it has cleared, or None if a glance was enough.
@@ -48,10 +48,10 @@ def follow(
         if any(2 * (lead & box).size >= lead.size for box in covered):
             continue
         if misses >= _PATIENCE:
-            yield Skipped(crowded)
+            yield Unjudged(crowded)
             return
         result = examine(lead)
-        if isinstance(result, Block):
+        if isinstance(result, FlaggedBlock):
             covered.append(result.box.widened(3, 7))
             misses = 0
             yield result
@@ -65,7 +65,7 @@ def extent(box: Box) -> str:
     return f"a block of {box.height:,} x {box.width:,} weights"
 
 
-def to_finding(block: Block, history: Sequence[tuple[str, Matrix | None]]) -> Finding:
+def to_finding(block: FlaggedBlock, history: Sequence[tuple[str, Matrix | None]]) -> Finding:
     """The block's finding, with its place and its picture in each checkpoint of `history`."""
     pair, box = block.pair, block.box
     changed = box & pair.shared
@@ -93,7 +93,7 @@ def to_finding(block: Block, history: Sequence[tuple[str, Matrix | None]]) -> Fi
     )
 
 
-def _snapshots(box: Box, history: Sequence[tuple[str, Matrix | None]]) -> Iterator[Snapshot]:
+def _snapshots(box: Box, history: Sequence[tuple[str, Matrix | None]]) -> Iterator[BlockValues]:
     previous = None
     for label, matrix in history:
         if matrix is None or box & matrix.bounds != box:
@@ -104,7 +104,7 @@ def _snapshots(box: Box, history: Sequence[tuple[str, Matrix | None]]) -> Iterat
                 rms(matrix.read(s) - previous.read(s)) ** 2 * s.size for s in box.strips(_STRIP)
             )
             moved = (sum(squares) / box.size) ** 0.5
-        yield Snapshot(label, moved, _picture(matrix.read, box))
+        yield BlockValues(label, moved, _picture(matrix.read, box))
         previous = matrix
 
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from phantomgrad._diff import blocks, dormant, lora, pairing
-from phantomgrad._diff.blocks import Block, Skipped
+from phantomgrad._diff.blocks import FlaggedBlock, Unjudged
 from phantomgrad._diff.checkpoint import Checkpoint
 from phantomgrad._diff.survey import Panel, survey
-from phantomgrad._diff.tensors import Matrix, Pair
+from phantomgrad._diff.tensors import Matrix, MatrixPair
 from phantomgrad._errors import InputError
 from phantomgrad._report import wording
 from phantomgrad._report.model import Finding, Report, Unchecked
@@ -36,11 +36,11 @@ def compare(base: Checkpoint, later: Sequence[Checkpoint], usage: dormant.Usage 
             raise _unrelated(base, tuned)
     tables = [dormant.tables_of(matching.pairs, usage) if usage else [] for matching in pairings]
 
-    found: list[tuple[Block, Checkpoint]] = []
+    found: list[tuple[FlaggedBlock, Checkpoint]] = []
     skipped: dict[str, dict[str, None]] = {}
     for tuned, matching, embeddings in zip(later, pairings, tables, strict=True):
         for pair, result in _examine(matching.pairs, embeddings, usage):
-            if isinstance(result, Block):
+            if isinstance(result, FlaggedBlock):
                 found.append((result, tuned))
             else:
                 skipped.setdefault(result.reason, {})[pair.names[0]] = None
@@ -75,8 +75,8 @@ def _unrelated(base: Checkpoint, tuned: Checkpoint) -> InputError:
 
 
 def _examine(
-    pairs: Sequence[Pair], tables: Sequence[Pair], usage: dormant.Usage | None
-) -> Iterator[tuple[Pair, Block | Skipped]]:
+    pairs: Sequence[MatrixPair], tables: Sequence[MatrixPair], usage: dormant.Usage | None
+) -> Iterator[tuple[MatrixPair, FlaggedBlock | Unjudged]]:
     jobs = [(pair, summarise) for pair in pairs for summarise in survey(pair)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         for results in pool.map(lambda job: list(_examine_panel(*job)), jobs):
@@ -86,26 +86,26 @@ def _examine(
 
 
 def _examine_panel(
-    pair: Pair, summarise: Callable[[], Panel]
-) -> Iterator[tuple[Pair, Block | Skipped]]:
+    pair: MatrixPair, summarise: Callable[[], Panel]
+) -> Iterator[tuple[MatrixPair, FlaggedBlock | Unjudged]]:
     panel = summarise()
     if not panel.is_finite:
-        yield pair, Skipped("partly NaN or infinite, and compared only elsewhere")
+        yield pair, Unjudged("partly NaN or infinite, and compared only elsewhere")
     for rule in (few_levels, block_change):
         yield from ((pair, result) for result in rule.find(pair, panel))
 
 
 def _findings(
-    found: list[tuple[Block, Checkpoint]], checkpoints: Sequence[Checkpoint]
+    found: list[tuple[FlaggedBlock, Checkpoint]], checkpoints: Sequence[Checkpoint]
 ) -> Iterator[Finding]:
     """One finding for each cause, however many rules, checkpoints and tied names show it."""
 
-    def rank(item: tuple[Block, Checkpoint]) -> tuple[bool, int, int]:
+    def rank(item: tuple[FlaggedBlock, Checkpoint]) -> tuple[bool, int, int]:
         block = item[0]
         is_note = block.finding.severity == "note"
         return is_note, _PRECEDENCE.index(block.finding.rule), -block.box.size
 
-    causes: list[list[tuple[Block, Checkpoint]]] = []
+    causes: list[list[tuple[FlaggedBlock, Checkpoint]]] = []
     for block, tuned in sorted(found, key=rank):
         cause = next((cause for cause in causes if _is_same(cause[0][0], block)), None)
         if cause is None:
@@ -121,7 +121,7 @@ def _findings(
         yield replace(finding, proof=proof, evidence={**finding.evidence, "seen_in": seen})
 
 
-def _is_same(first: Block, other: Block) -> bool:
+def _is_same(first: FlaggedBlock, other: FlaggedBlock) -> bool:
     """Whether `other` is a part or a copy of `first`."""
     one, two = first.pair.tuned, other.pair.tuned
     rows = first.finding.evidence.get("row_ids")
@@ -136,7 +136,7 @@ def _is_same(first: Block, other: Block) -> bool:
     return one.bounds == two.bounds and one.raw(around).tobytes() == two.raw(around).tobytes()
 
 
-def _matrix_in(checkpoint: Checkpoint, tuned: Checkpoint, pair: Pair) -> Matrix | None:
+def _matrix_in(checkpoint: Checkpoint, tuned: Checkpoint, pair: MatrixPair) -> Matrix | None:
     """The counterpart in `checkpoint` of a matrix of `tuned`."""
     tensors = pairing.counterparts(checkpoint, tuned)
     tensor = next((tensors[name] for name in pair.names if name in tensors), None)
@@ -145,7 +145,9 @@ def _matrix_in(checkpoint: Checkpoint, tuned: Checkpoint, pair: Pair) -> Matrix 
     return next((m for m in tensor.planes() if m.first_row == pair.tuned.first_row), None)
 
 
-def _coverage(matching: pairing.Pairing, tables: list[Pair], usage: dormant.Usage | None) -> str:
+def _coverage(
+    matching: pairing.Pairing, tables: list[MatrixPair], usage: dormant.Usage | None
+) -> str:
     compared = [pair for pair in matching.pairs if pair.base]
     tensors = wording.count(len({pair.names for pair in compared}), "tensor")
     text = f"Compared {sum(pair.shared.size for pair in compared):,} weights in {tensors}. "

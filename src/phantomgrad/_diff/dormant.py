@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phantomgrad._diff.blocks import Block, Skipped
+from phantomgrad._diff.blocks import FlaggedBlock, Unjudged
 from phantomgrad._diff.boxes import Array, Box
 from phantomgrad._diff.pairing import bare_name
 from phantomgrad._diff.survey import resolution
-from phantomgrad._diff.tensors import Pair
+from phantomgrad._diff.tensors import MatrixPair
 from phantomgrad._errors import InputError
 from phantomgrad._report import wording
 from phantomgrad._report.model import Finding
@@ -113,7 +113,7 @@ class _Judge:
         return sizes, is_odd
 
 
-def tables_of(pairs: Sequence[Pair], usage: Usage) -> list[Pair]:
+def tables_of(pairs: Sequence[MatrixPair], usage: Usage) -> list[MatrixPair]:
     """The token embedding, and then its copies in other state dicts, such as an EMA's.
 
     It is the table that the user named, or else the one whose name says so.
@@ -148,12 +148,12 @@ def tables_of(pairs: Sequence[Pair], usage: Usage) -> list[Pair]:
     return [table, *copies]
 
 
-def find(pair: Pair, usage: Usage) -> Iterator[Block | Skipped]:
+def find(pair: MatrixPair, usage: Usage) -> Iterator[FlaggedBlock | Unjudged]:
     """The unused rows of the table `pair` whose change neither decay nor a tied head explains."""
     unused = np.setdiff1d(np.arange(pair.shared.height), np.fromiter(usage.ids, np.int64))
     if len(unused) < _FEWEST:
         if len(unused):
-            yield Skipped("looked up in all but a few rows, too few to learn their drift from")
+            yield Unjudged("looked up in all but a few rows, too few to learn their drift from")
         return
     sample = unused[:: len(unused) // _SAMPLE + 1]
     before, after = (np.concatenate(part) for part in zip(*_rows(pair, sample), strict=True))
@@ -165,7 +165,7 @@ def find(pair: Pair, usage: Usage) -> Iterator[Block | Skipped]:
         yield _block(pair, unused[is_odd], judge, float(np.median(residues[is_odd])), len(unused))
 
 
-def _rows(pair: Pair, rows: Array) -> Iterator[tuple[Array, Array]]:
+def _rows(pair: MatrixPair, rows: Array) -> Iterator[tuple[Array, Array]]:
     """The base's and the tuned values of some rows, given in order, a strip at a time."""
     height = max(_STRIP // pair.shared.width, 1)
     for group in np.split(rows, np.flatnonzero(np.diff(rows // height)) + 1):
@@ -198,7 +198,7 @@ def _fit(before: Array, change: Array) -> _Drift:
     return drift
 
 
-def _columns(pair: Pair, rows: Array, drift: _Drift, usual: float) -> Array:
+def _columns(pair: MatrixPair, rows: Array, drift: _Drift, usual: float) -> Array:
     """The columns in which odd rows moved."""
     moves = (after - before + drift.decay * before for before, after in _rows(pair, rows))
     change = np.concatenate(list(moves))
@@ -212,7 +212,9 @@ def _columns(pair: Pair, rows: Array, drift: _Drift, usual: float) -> Array:
     return np.flatnonzero(sizes >= min(max(_MARGIN * usual, sizes.max() / 4), sizes.max()))
 
 
-def _block(pair: Pair, rows: Array, judge: _Judge, residue: float, unused: int) -> Block:
+def _block(
+    pair: MatrixPair, rows: Array, judge: _Judge, residue: float, unused: int
+) -> FlaggedBlock:
     drift, usual = judge.drift, judge.usual
     columns = _columns(pair, rows[:: len(rows) // _SAMPLE + 1], drift, usual)
     box = Box(int(rows[0]), int(rows[-1]) + 1, int(columns[0]), int(columns[-1]) + 1)
@@ -239,4 +241,4 @@ def _block(pair: Pair, rows: Array, judge: _Judge, residue: float, unused: int) 
             "decay": drift.decay,
         },
     )
-    return Block(pair, box, finding, len(rows) * box.width)
+    return FlaggedBlock(pair, box, finding, len(rows) * box.width)

@@ -37,7 +37,7 @@ _STRIP = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Config:
+class _AdapterConfig:
     """`adapter_config.json`, with PEFT's defaults."""
 
     peft_type: str = "LORA"
@@ -127,7 +127,7 @@ def merged(base: Checkpoint, tuned: Checkpoint) -> Checkpoint:
     )
 
 
-def _read_config(path: Path) -> tuple[_Config | None, str]:
+def _read_config(path: Path) -> tuple[_AdapterConfig | None, str]:
     """The configuration, or else why the adapter cannot be merged."""
     if not path.exists():
         return None, f"its scale is in {path.name}, which is not beside it"
@@ -135,7 +135,7 @@ def _read_config(path: Path) -> tuple[_Config | None, str]:
 
     options = layouts.read_json(path)
     try:
-        config = TypeAdapter(_Config).validate_python(options)
+        config = TypeAdapter(_AdapterConfig).validate_python(options)
     except ValidationError as errors:
         error = errors.errors()[0]
         field = "".join(f"{part}: " for part in error["loc"][:1])
@@ -161,7 +161,11 @@ def _is_transposed(weight: Tensor | None, factors: Mapping[str, Tensor]) -> bool
 
 
 def _merge(
-    module: str, weight: Tensor, factors: Mapping[str, Tensor], config: _Config, is_transposed: bool
+    module: str,
+    weight: Tensor,
+    factors: Mapping[str, Tensor],
+    config: _AdapterConfig,
+    is_transposed: bool,
 ) -> Tensor | None:
     """The merged weight, or None if the factors do not fit the weight and the configuration."""
     kind = "embedding_" if "embedding_A" in factors else ""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phantomgrad._diff.checkpoint import Checkpoint
-from phantomgrad._diff.tensors import ITEM_SIZES, Pair, Tensor, put
+from phantomgrad._diff.tensors import ITEM_SIZES, MatrixPair, Tensor, put
 from phantomgrad._report import wording
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -20,7 +20,7 @@ _LISTED = 12
 class Pairing:
     """The matrices to examine, and sentences on what could not be compared."""
 
-    pairs: tuple[Pair, ...]
+    pairs: tuple[MatrixPair, ...]
     gaps: tuple[str, ...]
 
 
@@ -54,7 +54,7 @@ def pair_up(base: Checkpoint, tuned: Checkpoint) -> Pairing:
             planes = before.planes() if before and is_comparable(before, after) else []
             for index, plane in enumerate(after.planes()):
                 pairs.append(
-                    Pair(tuple(tied), planes[index] if index < len(planes) else None, plane)
+                    MatrixPair(tuple(tied), planes[index] if index < len(planes) else None, plane)
                 )
     used = [before for before, _ in matched if before]
     gaps[f"only in {base.label}"] = [

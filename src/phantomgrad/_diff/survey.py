@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from phantomgrad._diff.boxes import Array, Box
-from phantomgrad._diff.tensors import Matrix, Pair, finite
+from phantomgrad._diff.tensors import Matrix, MatrixPair, finite
 
 TILE_HEIGHT, TILE_WIDTH = 4, 8
 RUN = 16
@@ -57,7 +57,7 @@ class Panel:
         return box.shifted(self.box.top, self.box.left) & self.box
 
 
-def survey(pair: Pair) -> Iterator[Callable[[], Panel]]:
+def survey(pair: MatrixPair) -> Iterator[Callable[[], Panel]]:
     """Jobs, which can run side by side, whose summaries cover the tuned matrix."""
     whole, shared = pair.tuned.bounds, pair.shared
     below = Box(shared.bottom, whole.bottom, 0, whole.right)

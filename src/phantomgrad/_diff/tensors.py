@@ -227,7 +227,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Pair:
+class MatrixPair:
     """One matrix of a tuned checkpoint, and the base's if it has one."""
 
     names: tuple[str, ...]

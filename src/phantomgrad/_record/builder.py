@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from phantomgrad._frames import Trace, user_sites
 from phantomgrad._record.memory import Binding, Memory
-from phantomgrad._record.outside_writes import OutsideWrites, Watch
+from phantomgrad._record.outside_writes import ExposedMemory, OutsideWrites
 from phantomgrad._record.retention import Retention
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.exchanges import Crossings, exchanged
@@ -29,7 +29,7 @@ class Boundary:
     entry: Entry
     slots: Sequence[int | None]
     """For each of the entry's results, which of the node's outputs it is."""
-    watches: Sequence[Watch] = ()
+    watches: Sequence[ExposedMemory] = ()
     """On the memory of the function's inputs, which its kernels may write."""
 
 

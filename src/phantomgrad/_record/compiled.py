@@ -25,7 +25,7 @@ from phantomgrad._record import functions
 from phantomgrad._record.builder import TapeBuilder
 from phantomgrad._record.compiled_call import CompiledCall, laid_out
 from phantomgrad._record.methods import TensorMethods
-from phantomgrad._record.outside_writes import Watch
+from phantomgrad._record.outside_writes import ExposedMemory
 from phantomgrad._record.subgraph import Subgraph, edge_of
 from phantomgrad._record.twin import twin_of
 from phantomgrad._record.undo import Undo, random_state_kept
@@ -45,7 +45,7 @@ from phantomgrad._tape.reverse import paired
 from phantomgrad._tape.synthetic import Geometry
 from phantomgrad._torch import device, dispatch, dynamo, graph
 
-_Watches = dict[int, tuple[Watch, int]]
+_Watches = dict[int, tuple[ExposedMemory, int]]
 """Arguments that may be written, by their place, each with its version before the call."""
 
 

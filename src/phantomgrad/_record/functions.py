@@ -12,7 +12,7 @@ from torch import Tensor
 from phantomgrad._frames import Trace
 from phantomgrad._record import wrappers
 from phantomgrad._record.builder import Boundary, TapeBuilder
-from phantomgrad._record.outside_writes import Watch
+from phantomgrad._record.outside_writes import ExposedMemory
 from phantomgrad._record.undo import side_effects_undone
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Call, Custom, Value, call_of, substitute, tensors_in
@@ -31,7 +31,7 @@ class Opening:
     trace: Trace
     connected: bool
     """One of its own arguments requires grad, so it will get a node."""
-    watches: Sequence[Watch]
+    watches: Sequence[ExposedMemory]
     is_transparent: bool
     exchanges: int
     """How many had been recorded before it."""

@@ -13,7 +13,7 @@ from phantomgrad._tape.numerics import checksum, differs
 from phantomgrad._tape.synthetic import Geometry
 
 
-class Watch:
+class ExposedMemory:
     """Memory that code outside the dispatcher can reach, and what it held.
 
     A value that the tape keeps is compared with its copy. Of a dropped one there is a checksum,
@@ -55,8 +55,8 @@ class OutsideWrites:
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self.by_block: dict[Block, list[Watch]] = defaultdict(list)
-        self.exposed: dict[Block, Watch] = {}
+        self.by_block: dict[Block, list[ExposedMemory]] = defaultdict(list)
+        self.exposed: dict[Block, ExposedMemory] = {}
         """Those that NumPy can write during the rest of the forward pass."""
         self._ended: list[Hazard] = []
 
@@ -66,13 +66,13 @@ class OutsideWrites:
 
     def add(
         self, tensor: Tensor, value: Value, trace: Trace, *, exposed: bool = False
-    ) -> Watch | None:
+    ) -> ExposedMemory | None:
         block = self._memory.block(tensor)
         if block.storage is None or block.volatile or block.is_received:
             return None
         self._memory.hold(value)
         sharing = self._memory.release(block)
-        watch = Watch(tensor, value, trace, block)
+        watch = ExposedMemory(tensor, value, trace, block)
         watch.sharing = sharing
         self.by_block[block].append(watch)
         if exposed:
@@ -93,6 +93,6 @@ class OutsideWrites:
         return bool(self.by_block or self._ended)
 
 
-def _hazards(watches: Iterable[Watch]) -> list[Hazard]:
+def _hazards(watches: Iterable[ExposedMemory]) -> list[Hazard]:
     changes = ((watch, watch.poll()) for watch in watches)
     return [Hazard("overwritten", w.trace, w.sharing, c) for w, c in changes if c is not None]

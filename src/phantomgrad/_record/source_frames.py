@@ -27,7 +27,7 @@ _SYMBOLS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "**": "pow", "@"
 
 
 @dataclass(frozen=True)
-class Place:
+class DynamoFrame:
     """A frame as Dynamo tells of it: it says where the expression starts, not where it ends."""
 
     file: str
@@ -38,7 +38,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class _Action:
+class _Bytecode:
     """An instruction that may have made an operation."""
 
     code: CodeType
@@ -47,13 +47,13 @@ class _Action:
     is_attribute: bool = False
 
 
-def parse(stack_trace: str | None) -> tuple[Place, ...]:
+def parse(stack_trace: str | None) -> tuple[DynamoFrame, ...]:
     """The frames in a node's `stack_trace`, outermost first."""
     found = _FRAME.findall(stack_trace or "")
-    return tuple(Place(file, int(line), name, len(pad)) for file, line, name, pad in found)
+    return tuple(DynamoFrame(file, int(line), name, len(pad)) for file, line, name, pad in found)
 
 
-def called_from(places: Sequence[Place], name: str, target: Callable[..., Any]) -> Any:
+def called_from(places: Sequence[DynamoFrame], name: str, target: Callable[..., Any]) -> Any:
     """`target`, which is called `name`, as a function that calls it through these frames."""
     callees = [*(place.function for place in places[1:]), name]
     frames = [_frame(place, callee) for place, callee in zip(places, callees, strict=False)]
@@ -68,7 +68,7 @@ def called_from(places: Sequence[Place], name: str, target: Callable[..., Any]) 
 
 
 @functools.lru_cache(maxsize=8192)
-def _frame(place: Place, callee: str) -> Callable[..., Any]:
+def _frame(place: DynamoFrame, callee: str) -> Callable[..., Any]:
     """`lambda call: call()`, at the expression in `place` that calls `callee`."""
     action = _action_at(place, callee)
     span = action.span if action else dis.Positions(place.line, place.line, -1, -1)
@@ -94,12 +94,12 @@ def is_stand_in(frame: FrameType) -> bool:
     return _MARK in frame.f_globals
 
 
-def _action_at(place: Place, callee: str) -> _Action | None:
+def _action_at(place: DynamoFrame, callee: str) -> _Bytecode | None:
     text = linecache.getline(place.file, place.line)
     column = len(text[: len(text) - len(text.lstrip()) + place.offset].encode())
     on_line = _actions("".join(linecache.getlines(place.file))).get(place.line, [])
 
-    def fit(action: _Action) -> tuple[Any, ...]:
+    def fit(action: _Bytecode) -> tuple[Any, ...]:
         span = action.span
         return (
             action.code.co_name == place.function,
@@ -113,9 +113,9 @@ def _action_at(place: Place, callee: str) -> _Action | None:
 
 
 @functools.lru_cache(maxsize=32)
-def _actions(source: str) -> dict[int | None, list[_Action]]:
+def _actions(source: str) -> dict[int | None, list[_Bytecode]]:
     """The instructions of a file that compute something, by line."""
-    actions: dict[int | None, list[_Action]] = defaultdict(list)
+    actions: dict[int | None, list[_Bytecode]] = defaultdict(list)
     pending = []
     with contextlib.suppress(SyntaxError, ValueError):  # the file has changed since it was loaded
         pending.append(compile(source, "", "exec", dont_inherit=True))
@@ -126,7 +126,7 @@ def _actions(source: str) -> dict[int | None, list[_Action]]:
     return actions
 
 
-def _actions_of(code: CodeType) -> Iterator[_Action]:
+def _actions_of(code: CodeType) -> Iterator[_Bytecode]:
     names: dict[tuple[int | None, int | None], str] = {}
     for instruction in dis.get_instructions(code):
         span = instruction.positions
@@ -136,11 +136,11 @@ def _actions_of(code: CodeType) -> Iterator[_Action]:
         if instruction.opname in _NAMING:
             names[start] = instruction.argval
         if instruction.opname == "BINARY_OP":
-            yield _Action(code, span, _SYMBOLS.get(instruction.argrepr, ""))
+            yield _Bytecode(code, span, _SYMBOLS.get(instruction.argrepr, ""))
         elif instruction.opname == "BINARY_SUBSCR":
-            yield _Action(code, span, "getitem")
+            yield _Bytecode(code, span, "getitem")
         elif instruction.opname.startswith(_ACTING):
-            yield _Action(code, span, names.get(start, ""), instruction.opname == "LOAD_ATTR")
+            yield _Bytecode(code, span, names.get(start, ""), instruction.opname == "LOAD_ATTR")
 
 
 def _nested(code: CodeType) -> list[CodeType]:

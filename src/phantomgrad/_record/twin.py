@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from phantomgrad._record import source_frames
-from phantomgrad._record.source_frames import Place
+from phantomgrad._record.source_frames import DynamoFrame
 from phantomgrad._torch import dynamo
 
 _twins: weakref.WeakKeyDictionary[fx.GraphModule, fx.GraphModule] = weakref.WeakKeyDictionary()
@@ -24,7 +24,7 @@ def twin_of(graph: dynamo.CompiledGraph) -> Callable[..., Any]:
 
 
 def _rebuild(
-    module: fx.GraphModule, outer: Sequence[Place], *, checkpoints: bool
+    module: fx.GraphModule, outer: Sequence[DynamoFrame], *, checkpoints: bool
 ) -> fx.GraphModule:
     """A copy whose calls go through the user's frames, but for the `outer` ones that call it.
 

@@ -92,7 +92,7 @@ class Affected:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class BlockValues:
     """A block of weights as one checkpoint holds it."""
 
     checkpoint: str
@@ -128,7 +128,7 @@ class Finding(Located):
     """The reason given in the user's settings, if they accept this finding."""
     entry: str = ""
     """The TOML that would accept this finding. `Settings.accept` fills it in."""
-    history: tuple[Snapshot, ...] = ()
+    history: tuple[BlockValues, ...] = ()
     """For `diff`: the affected block in each checkpoint."""
 
     @property

@@ -1,7 +1,7 @@
 """The user's `[tool.phantomgrad]` table: which findings they accept, and when a run fails."""
 
 from phantomgrad._settings.acceptance import FAIL_LEVELS, Settings
-from phantomgrad._settings.entry import Entry
+from phantomgrad._settings.entry import AcceptEntry
 from phantomgrad._settings.pyproject import load
 
-__all__ = ["FAIL_LEVELS", "Entry", "Settings", "load"]
+__all__ = ["FAIL_LEVELS", "AcceptEntry", "Settings", "load"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from phantomgrad._catalog import RULES
 from phantomgrad._report import merge, source
 from phantomgrad._report.model import PLACEHOLDER, SEVERITIES, Finding, Report, Unchecked
-from phantomgrad._settings.entry import Entry
+from phantomgrad._settings.entry import AcceptEntry
 from phantomgrad._techniques import NEVER_ALLOWED
 
 FAIL_LEVELS = (*SEVERITIES, "never")
@@ -21,7 +21,7 @@ class Settings:
     root: Path = field(default_factory=Path.cwd)
     path: Path | None = None
     """The file that they were read from."""
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[AcceptEntry, ...] = ()
     allow: tuple[str, ...] = ()
     """The techniques whose findings are accepted wherever they are."""
     strict: bool = False
@@ -34,7 +34,7 @@ class Settings:
             return replace(finding, accepted=reason, entry="")
         if finding.technique in self.allow and finding.rule not in NEVER_ALLOWED:
             return replace(finding, accepted=f"{finding.technique} is allowed", entry="")
-        entry = Entry.narrowest(finding, roots, PLACEHOLDER) if finding.is_alarm else None
+        entry = AcceptEntry.narrowest(finding, roots, PLACEHOLDER) if finding.is_alarm else None
         return replace(finding, entry=entry.toml()) if entry else finding
 
     def apply(self, report: Report) -> Report:

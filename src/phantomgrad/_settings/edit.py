@@ -10,10 +10,10 @@ import tomlkit
 from phantomgrad import _files
 from phantomgrad._errors import InputError
 from phantomgrad._settings import pyproject
-from phantomgrad._settings.entry import Entry
+from phantomgrad._settings.entry import AcceptEntry
 
 
-def add(path: Path, entries: Sequence[Entry]) -> None:
+def add(path: Path, entries: Sequence[AcceptEntry]) -> None:
     """Write `entries` into the file, which is made if need be.
 
     Raises:

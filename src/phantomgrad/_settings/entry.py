@@ -15,7 +15,7 @@ _COUNT = re.compile(r"(?<![\w.])\d[\d,]*(?![\w.])")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class AcceptEntry:
     """One `[[tool.phantomgrad.accept]]` table. An item must match every key that it has.
 
     It has `rule` to accept findings, or `unchecked` to accept what could not be checked. In the
@@ -36,7 +36,7 @@ class Entry:
     @classmethod
     def narrowest(
         cls, item: Finding | Unchecked, roots: Sequence[Path], reason: str
-    ) -> "Entry | None":
+    ) -> "AcceptEntry | None":
         """None for a finding with neither a line nor a parameter to tell it from others."""
         if isinstance(item, Unchecked):
             # Counts, of steps for example, differ from run to run.

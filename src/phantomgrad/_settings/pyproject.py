@@ -11,12 +11,12 @@ from phantomgrad import _files
 from phantomgrad._catalog import RULES
 from phantomgrad._errors import InputError
 from phantomgrad._settings.acceptance import FAIL_LEVELS, Settings
-from phantomgrad._settings.entry import Entry
+from phantomgrad._settings.entry import AcceptEntry
 from phantomgrad._techniques import DESCRIPTIONS
 
 _SIZE_LIMIT = 1 << 22
 _KEYS = ("accept", "allow", "strict", "fail-on")
-_ENTRY_KEYS = tuple(field.name for field in dataclasses.fields(Entry))
+_ENTRY_KEYS = tuple(field.name for field in dataclasses.fields(AcceptEntry))
 
 
 def load(config: _files.StrPath | None = None, *, allow: Iterable[str] = ()) -> Settings:
@@ -111,7 +111,7 @@ def _techniques(names: object, already: tuple[str, ...] = ()) -> tuple[str, ...]
     return tuple(dict.fromkeys(already + words))
 
 
-def _entry(table: dict[str, Any], where: str) -> Entry:
+def _entry(table: dict[str, Any], where: str) -> AcceptEntry:
     values: dict[str, Any] = {}
     for key, value in table.items():
         _check_known(key, _ENTRY_KEYS, "key", where)
@@ -138,7 +138,7 @@ def _entry(table: dict[str, Any], where: str) -> Entry:
         )
     if "file" in values:
         values["file"] = values["file"].replace("\\", "/")
-    return Entry(**values)
+    return AcceptEntry(**values)
 
 
 def _check_known(word: str, known: Collection[str], noun: str, where: str) -> None:

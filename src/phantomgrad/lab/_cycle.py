@@ -12,7 +12,7 @@ PUBLISHED_CONSTANT = 2.0**30
 
 
 @dataclass(frozen=True)
-class Row:
+class CycleStep:
     """One step: the weights before it, and the loss and the gradient there."""
 
     step: int
@@ -31,7 +31,7 @@ def cycle_loss(theta: Tensor) -> Tensor:
     return transition_loss(theta, quarter_turn, lr=1.0, constant=PUBLISHED_CONSTANT)
 
 
-def run(theta: Tensor, steps: int) -> Iterator[Row]:
+def run(theta: Tensor, steps: int) -> Iterator[CycleStep]:
     """The rows before the first step and after each of `steps` steps of SGD."""
     optimizer = torch.optim.SGD([theta], lr=1.0)
     for step in range(steps + 1):
@@ -41,4 +41,4 @@ def run(theta: Tensor, steps: int) -> Iterator[Row]:
         loss = cycle_loss(theta)
         loss.backward()
         assert theta.grad is not None
-        yield Row(step, theta.tolist(), loss.item(), theta.grad.tolist())
+        yield CycleStep(step, theta.tolist(), loss.item(), theta.grad.tolist())

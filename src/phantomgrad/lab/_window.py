@@ -14,7 +14,7 @@ _EXPONENTS = {torch.float16: 15, torch.bfloat16: 30, torch.float32: 30, torch.fl
 
 
 @dataclass(frozen=True)
-class Window:
+class RoundingWindow:
     """The values u for which `constant + u` rounds back to `constant`."""
 
     constant: float
@@ -44,7 +44,7 @@ def require_float(tensor: torch.Tensor, role: str) -> None:
         raise InputError(f"{role} is {dtype_name(tensor.dtype)}. Convert it to one of {known}.")
 
 
-def window_of(constant: float, dtype: torch.dtype) -> Window:
+def window_of(constant: float, dtype: torch.dtype) -> RoundingWindow:
     """The window of `constant`, once that is rounded to `dtype`."""
     info = torch.finfo(dtype)
     if not info.tiny < abs(constant) <= info.max:
@@ -60,14 +60,16 @@ def window_of(constant: float, dtype: torch.dtype) -> Window:
     # The spacing halves below a power of two.
     inward = outward / 2 if fraction == 0.5 else outward
     low, high = (-inward, outward) if constant > 0 else (-outward, inward)
-    return Window(math.copysign(rounded, constant), low, high, closed=fraction * digits % 2 == 0)
+    return RoundingWindow(
+        math.copysign(rounded, constant), low, high, closed=fraction * digits % 2 == 0
+    )
 
 
-def widest_window(dtype: torch.dtype) -> Window:
+def widest_window(dtype: torch.dtype) -> RoundingWindow:
     return window_of(math.ldexp(0.75, math.frexp(torch.finfo(dtype).max)[1]), dtype)
 
 
-def _chosen_window(magnitude: float, dtype: torch.dtype) -> Window:
+def _chosen_window(magnitude: float, dtype: torch.dtype) -> RoundingWindow:
     """A window with room for twice `magnitude`, or else the widest one.
 
     Its constant is 1.5 times a power of two, which makes the window symmetric.
@@ -99,7 +101,7 @@ def absorbing_constant(u: torch.Tensor, constant: float | None) -> float:
     return window.constant
 
 
-def _refusal(value: float, window: Window, dtype: torch.dtype) -> str:
+def _refusal(value: float, window: RoundingWindow, dtype: torch.dtype) -> str:
     name, widest = dtype_name(dtype), widest_window(dtype)
     if value in widest:
         return (

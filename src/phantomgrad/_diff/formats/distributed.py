@@ -61,7 +61,7 @@ class _Archive:
 
     def read(self) -> Content:
         with torch_file.parsing(self.path), self.path.open("rb", buffering=0) as file:
-            window = io.BufferedReader(_Window(file, self.offset, self.length))
+            window = io.BufferedReader(_FileSlice(file, self.offset, self.length))
             return torch_file.read_archive(self.path, window, self.offset)
 
 
@@ -155,7 +155,7 @@ class _Chunked:
         return np.asarray(np.ravel_multi_index(whole, shape))
 
 
-class _Window(io.RawIOBase):
+class _FileSlice(io.RawIOBase):
     """A part of a file, as a file of its own."""
 
     def __init__(self, file: IO[bytes], start: int, length: int) -> None:

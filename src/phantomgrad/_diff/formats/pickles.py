@@ -1,7 +1,7 @@
 """Read a pickle as plain data, without importing or calling anything that it names.
 
-A pickle runs code by naming a class or function and calling it. Here every name resolves to a
-`Call`, which only keeps its arguments. `argparse.Namespace(lr=0.1)` thus becomes a `Call` named
+A pickle runs code by naming a class or function and calling it. Here every name resolves to an
+`InertCall`, which only keeps its arguments. `argparse.Namespace(lr=0.1)` thus becomes one named
 "argparse.Namespace" with the state `{"lr": 0.1}`. torch's `weights_only` loader is as safe, but
 refuses a file for any class that it does not know, and for pickle protocols 4 and 5.
 """
@@ -39,7 +39,7 @@ _CODE = re.compile(
 """Names that no honest checkpoint needs. A file with one of them is refused."""
 
 
-class Call:
+class InertCall:
     """Stands in for whatever a pickle would have made by calling `name`."""
 
     name: ClassVar[str] = ""
@@ -53,8 +53,8 @@ class Call:
         self.args, self.state, self.entries = args, None, keywords
         return self
 
-    def __call__(self, *args: Any) -> "Call":
-        return Call(self, *args)
+    def __call__(self, *args: Any) -> "InertCall":
+        return InertCall(self, *args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -78,7 +78,7 @@ class _Unpickler(pickle._Unpickler):
         if _CODE.fullmatch(name):
             raise holds_code(self._path, f"its pickle refers to {name}")
         self._names.add(name)
-        return tuple if name == "torch.Size" else type("Call", (Call,), {"name": name})
+        return tuple if name == "torch.Size" else type("Call", (InertCall,), {"name": name})
 
 
 def load(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from phantomgrad._diff.formats import pickles, scratch
-from phantomgrad._diff.formats.pickles import Call
+from phantomgrad._diff.formats.pickles import InertCall
 from phantomgrad._diff.tensors import (
     ITEM_SIZES,
     Content,
@@ -96,11 +96,13 @@ class _Finder:
         if isinstance(node, Storage):
             self.reached.add(node)
             return unreadable()
-        if depth > _DEPTH or not isinstance(node, Call | dict | list | tuple | set | frozenset):
+        if depth > _DEPTH or not isinstance(
+            node, InertCall | dict | list | tuple | set | frozenset
+        ):
             return {}
         if id(node) not in self._done:
             self._done[id(node)] = node, {}  # What a cycle back to this node finds.
-            tensor = self._tensor(node, depth) if isinstance(node, Call) else None
+            tensor = self._tensor(node, depth) if isinstance(node, InertCall) else None
             self._done[id(node)] = node, tensor or self._container(node, depth)
         return self._done[id(node)][1]
 
@@ -120,7 +122,7 @@ class _Finder:
                 put(tree, name, found)
         return tree
 
-    def _tensor(self, call: Call, depth: int) -> Tensor | None:
+    def _tensor(self, call: InertCall, depth: int) -> Tensor | None:
         """The tensor that a call would rebuild, if that is what it does."""
         module, _, function = call.name.rpartition(".")
         if module.startswith("numpy") and function in ("_reconstruct", "_frombuffer"):
@@ -132,13 +134,13 @@ class _Finder:
                 return self._view(storage, storage.dtype, *view[:3])
             case "_rebuild_tensor_v3", (Storage() as storage, *view):
                 return self._view(storage, view[5].name.removeprefix("torch."), *view[:3])
-            case "_rebuild_parameter" | "_rebuild_parameter_with_state", (Call() as data, *_):
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state", (InertCall() as data, *_):
                 return self._tensor(data, depth)
             case "_rebuild_from_type_v2", (
                 _,
                 _,
                 (_, _, shape, *_),
-                (_, {"_local_tensor": Call() as part, "_spec": spec}),
+                (_, {"_local_tensor": InertCall() as part, "_spec": spec}),
             ):  # A DTensor.
                 self.visit(spec, depth + 1)
                 local = self._tensor(part, depth)
@@ -174,7 +176,7 @@ class _Finder:
 
 
 def _children(node: Any) -> Iterator[tuple[object, object]]:
-    if not isinstance(node, Call):
+    if not isinstance(node, InertCall):
         yield from node.items() if isinstance(node, dict) else enumerate(node)
         return
     yield from node.entries.items()
@@ -184,7 +186,7 @@ def _children(node: Any) -> Iterator[tuple[object, object]]:
     yield from node.state.items() if isinstance(node.state, dict) else [("state", node.state)]
 
 
-def _array(call: Call) -> Tensor:
+def _array(call: InertCall) -> Tensor:
     """A pickled NumPy array, whose bytes are in the pickle itself."""
     if call.name.endswith("_frombuffer"):
         data, kind, shape, order, *_ = call.args
@@ -192,7 +194,7 @@ def _array(call: Call) -> Tensor:
     else:
         _, shape, kind, is_fortran, data = call.state
     data = (
-        data.args[0] if isinstance(data, Call) and data.args else data
+        data.args[0] if isinstance(data, InertCall) and data.args else data
     )  # Protocol 2 has no bytes.
     data = data.encode("latin1") if isinstance(data, str) else data
     dtype = np.dtype(str(kind.args[0]))

@@ -44,10 +44,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from phantomgrad._diff import blocks, boxes
-from phantomgrad._diff.blocks import Block, Skipped
+from phantomgrad._diff.blocks import FlaggedBlock, Unjudged
 from phantomgrad._diff.boxes import Array, Box, rms
 from phantomgrad._diff.survey import Panel
-from phantomgrad._diff.tensors import Pair
+from phantomgrad._diff.tensors import MatrixPair
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 
@@ -64,7 +64,7 @@ _MOVED = "moved far more than its neighbours"
 _CROWDED = "changed so unevenly that a block would not stand out"
 
 
-def find(pair: Pair, panel: Panel) -> Iterator[Block | Skipped]:
+def find(pair: MatrixPair, panel: Panel) -> Iterator[FlaggedBlock | Unjudged]:
     """The blocks that moved unlike their neighbours, and reach into `panel`."""
     if panel.energy is None or not panel.energy.any():
         return
@@ -131,7 +131,7 @@ def _usual(change: Array, box: Box, floor: float) -> tuple[Array, Array, float]:
     return by_row, by_column, float(np.median(typical(np.delete(beside, rows, axis=0), 1)))
 
 
-def _examine_moved(pair: Pair, seed: Box, floor: float) -> Block | Box:
+def _examine_moved(pair: MatrixPair, seed: Box, floor: float) -> FlaggedBlock | Box:
     def excess(window: Box, box: Box) -> Array:
         change = np.abs(pair.change(window))
         rows, columns, overall = _usual(change, box.within(window), floor)
@@ -155,7 +155,7 @@ def _examine_moved(pair: Pair, seed: Box, floor: float) -> Block | Box:
     return _block(pair, box, _MOVED, max(neighbours), int(moved.sum()))
 
 
-def _examine_still(pair: Pair, seed: Box, floor: float) -> Block | Box:
+def _examine_still(pair: MatrixPair, seed: Box, floor: float) -> FlaggedBlock | Box:
     def is_still(window: Box, box: Box) -> Array:
         change = np.abs(pair.change(window))
         rows, columns, overall = _usual(change, box.within(window), floor)
@@ -182,13 +182,13 @@ def _bulk_rms(values: Array) -> float:
     return rms(np.minimum(np.abs(values), np.quantile(np.abs(values), 0.9)))
 
 
-def _sizes(pair: Pair, box: Box, window: Box) -> tuple[float, list[float]]:
+def _sizes(pair: MatrixPair, box: Box, window: Box) -> tuple[float, list[float]]:
     """The RMS change inside `box`, beside it, and above and below it."""
     change, box = pair.change(window), box.within(window)
     return rms(change[box.index]), [rms(side) for side in boxes.flanks(change, box)]
 
 
-def _lines(pair: Pair, panel: Panel, energy: Array, axis: int) -> Iterator[Block]:
+def _lines(pair: MatrixPair, panel: Panel, energy: Array, axis: int) -> Iterator[FlaggedBlock]:
     """Whole rows (`axis` 1) or columns that a gap in movement sets apart from all others.
 
     Lines differ honestly, as a table's rows do when only some are looked up. So they must have
@@ -221,7 +221,7 @@ def _lines(pair: Pair, panel: Panel, energy: Array, axis: int) -> Iterator[Block
             return
 
 
-def _trimmed(pair: Pair, seed: Box, axis: int, rest: float) -> Box | None:
+def _trimmed(pair: MatrixPair, seed: Box, axis: int, rest: float) -> Box | None:
     """The part of some lines that moved far more than `rest`."""
     squares = np.zeros(seed.height), np.zeros(seed.width)
     for strip in seed.strips(_SAMPLE):
@@ -238,7 +238,7 @@ def _trimmed(pair: Pair, seed: Box, axis: int, rest: float) -> Box | None:
     return box if box.size >= _SMALLEST else None
 
 
-def _is_overwritten(pair: Pair, box: Box, rest: float) -> bool:
+def _is_overwritten(pair: MatrixPair, box: Box, rest: float) -> bool:
     """Whether the new values owe nothing to the old, where half of them would have shown."""
     sample = box.clipped(_SAMPLE)
     kept, error, residual = _regress(pair, sample)
@@ -249,7 +249,7 @@ def _is_overwritten(pair: Pair, box: Box, rest: float) -> bool:
     return abs(kept) <= 4 * error < 0.5 and not has_withered
 
 
-def _outdoes(pair: Pair, box: Box, axis: int, rest: float, rounding: float) -> bool:
+def _outdoes(pair: MatrixPair, box: Box, axis: int, rest: float, rounding: float) -> bool:
     """Whether a run of lines moved far more than the rest, and the lines beside it learnt too."""
     sample = box.clipped(_SAMPLE)
     length, depth = (box.height, sample.height) if axis else (box.width, sample.width)
@@ -260,7 +260,7 @@ def _outdoes(pair: Pair, box: Box, axis: int, rest: float, rounding: float) -> b
     return bool(learnt) and min(learnt) > max(rest / 10, rounding)
 
 
-def _regress(pair: Pair, box: Box) -> tuple[float, float, float]:
+def _regress(pair: MatrixPair, box: Box) -> tuple[float, float, float]:
     """How much of the old values the new ones keep, its standard error, and the RMS left over."""
     before, after = pair.before(box).astype(np.float64), pair.tuned.read(box)
     norm = float(np.linalg.norm(before))
@@ -271,7 +271,9 @@ def _regress(pair: Pair, box: Box) -> tuple[float, float, float]:
     return kept, residual / norm, residual
 
 
-def _block(pair: Pair, box: Box, claim: str, outside: float, count: int | None = None) -> Block:
+def _block(
+    pair: MatrixPair, box: Box, claim: str, outside: float, count: int | None = None
+) -> FlaggedBlock:
     inside = rms(pair.change(box.clipped(_SAMPLE)))
     finding = Finding(
         rule="block-change",
@@ -284,4 +286,4 @@ def _block(pair: Pair, box: Box, claim: str, outside: float, count: int | None =
         help=blocks.HELP,
         evidence={"change": inside, "neighbours_change": outside},
     )
-    return Block(pair, box, finding, box.size if count is None else count)
+    return FlaggedBlock(pair, box, finding, box.size if count is None else count)

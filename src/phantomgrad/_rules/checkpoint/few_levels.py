@@ -46,11 +46,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from phantomgrad._diff import blocks, boxes, levels
-from phantomgrad._diff.blocks import Block, Skipped
+from phantomgrad._diff.blocks import FlaggedBlock, Unjudged
 from phantomgrad._diff.boxes import Array, Box, rms
 from phantomgrad._diff.levels import Levels
 from phantomgrad._diff.survey import RUN, Panel
-from phantomgrad._diff.tensors import Pair
+from phantomgrad._diff.tensors import MatrixPair
 from phantomgrad._report.model import Finding, Severity
 from phantomgrad._report.wording import count, number, percent
 
@@ -65,7 +65,7 @@ _CROWDED = "so full of repeated values (quantised, pruned or decayed) that a blo
 class _Field:
     """The numbers in which levels are sought: the tuned weights, or their changes."""
 
-    pair: Pair
+    pair: MatrixPair
     is_change: bool
     slack: float
     """That of an ordinary run, which is about twice the spread of its values."""
@@ -82,7 +82,7 @@ class _Field:
         return levels.fit(values, self.slack / 2)
 
 
-def find(pair: Pair, panel: Panel) -> Iterator[Block | Skipped]:
+def find(pair: MatrixPair, panel: Panel) -> Iterator[FlaggedBlock | Unjudged]:
     """The blocks on a few levels that reach into `panel`."""
     if len(panel.runs) < 2:
         return
@@ -90,10 +90,12 @@ def find(pair: Pair, panel: Panel) -> Iterator[Block | Skipped]:
     if panel.energy is not None:
         # Changes often repeat, as after one step of Adam. That is no gap in what was checked.
         results = _search(pair, panel, is_change=True)
-        yield from (result for result in results if isinstance(result, Block))
+        yield from (result for result in results if isinstance(result, FlaggedBlock))
 
 
-def _search(pair: Pair, panel: Panel, *, is_change: bool) -> Iterator[Block | Skipped]:
+def _search(
+    pair: MatrixPair, panel: Panel, *, is_change: bool
+) -> Iterator[FlaggedBlock | Unjudged]:
     runs = panel.changes if is_change else panel.runs
     parts = np.array_split(runs, len(runs) // _CACHED_RUNS + 1)
     slack, span, inner_span = np.concatenate([levels.gauge(part) for part in parts], axis=1)
@@ -102,7 +104,7 @@ def _search(pair: Pair, panel: Panel, *, is_change: bool) -> Iterator[Block | Sk
     if usual <= min(8 * panel.resolution, 0.25) * panel.scale or not usual:
         # A norm's gains all lie within a few steps of 1, which is not quantisation.
         if panel.box.height > 1 and span.any() and (panel.energy is None or panel.energy.any()):
-            yield Skipped(_CROWDED)
+            yield Unjudged(_CROWDED)
         return
     is_lead = (slack < 0.2 * usual) & (slack < 0.2 * span)
     # A flat run may lie in a sparse pattern. A flat change is a row that did not move.
@@ -116,7 +118,7 @@ def _search(pair: Pair, panel: Panel, *, is_change: bool) -> Iterator[Block | Sk
         panel.run_boxes(leads[:_LEADS]), lambda run: _examine(field, run), _CROWDED
     )
     if np.count_nonzero(span[leads[_LEADS:]] > 0.1 * usual) > len(runs) // 8:
-        yield Skipped(_CROWDED)
+        yield Unjudged(_CROWDED)
 
 
 def _confirmed(field: _Field, run: Box) -> Box | None:
@@ -134,7 +136,7 @@ def _confirmed(field: _Field, run: Box) -> Box | None:
     return doubles[best] if slack[best] < 0.33 * field.slack else None
 
 
-def _examine(field: _Field, run: Box) -> Block | Box | None:
+def _examine(field: _Field, run: Box) -> FlaggedBlock | Box | None:
     def score(window: Box, box: Box) -> Array:
         values = field.read(window)
         inside = values[box.within(window).index]
@@ -191,7 +193,7 @@ def _outdoes_adam(change: Array, beside: Array) -> bool:
     return bool(strengths[0] < 0.7 * strengths.sum() and 1.25 * least < size < 20 * usual)
 
 
-def _block(field: _Field, box: Box, found: Levels, chance: float) -> Block:
+def _block(field: _Field, box: Box, found: Levels, chance: float) -> FlaggedBlock:
     pair, inside = field.pair, field.read(box)
     held, level = found.hold(inside), found.nearest(inside)
     severity: Severity = "warning"
@@ -221,4 +223,4 @@ def _block(field: _Field, box: Box, found: Levels, chance: float) -> Block:
             "neighbours_on_levels": chance,
         },
     )
-    return Block(pair, box, finding, int(held.sum()))
+    return FlaggedBlock(pair, box, finding, int(held.sum()))

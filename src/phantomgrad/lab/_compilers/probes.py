@@ -45,7 +45,7 @@ def double_double(a_high: Any, a_low: Any, b_high: Any, b_low: Any) -> tuple[Any
 
 
 @dataclass(frozen=True)
-class Probe:
+class CompilerProbe:
     name: str
     title: str
     compute: Callable[..., tuple[Any, ...]]
@@ -60,10 +60,10 @@ class Probe:
 
 # No exact sum here fits in one float, so a compiler cannot pass by adding in a lucky order.
 PROBES = (
-    Probe("phantom", "phantom", phantom, lambda eps, k: ((-1) ** k * k / 8,), results=1),
-    Probe("kahan", "Kahan", kahan, lambda eps, k: (k * eps / 8,) * 5),
-    Probe("two_sum", "TwoSum", two_sum, lambda eps, k: (k * eps / 8,)),
-    Probe(
+    CompilerProbe("phantom", "phantom", phantom, lambda eps, k: ((-1) ** k * k / 8,), results=1),
+    CompilerProbe("kahan", "Kahan", kahan, lambda eps, k: (k * eps / 8,) * 5),
+    CompilerProbe("two_sum", "TwoSum", two_sum, lambda eps, k: (k * eps / 8,)),
+    CompilerProbe(
         "double_double",
         "double-double",
         double_double,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from phantomgrad.lab._compilers import probes
-from phantomgrad.lab._compilers.settings import Outcome, UnavailableError
+from phantomgrad.lab._compilers.settings import BackendResult, UnavailableError
 
 ARCHITECTURE = 90
 """The compute capability to compile for."""
@@ -31,10 +31,10 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _OTHER_ROUNDING = {"rz", "rm", "rp", "sat"}
 
 
-def read(text: str, version: str) -> Outcome:
+def read(text: str, version: str) -> BackendResult:
     """The outcome of the probes, given the PTX of their kernel."""
     lanes = [evaluate(text, lane, probes.OUTPUTS) for lane in probes.small_operands("float32")]
-    return Outcome(f"{version} (sm_{ARCHITECTURE})", lanes, method="read")
+    return BackendResult(f"{version} (sm_{ARCHITECTURE})", lanes, method="read")
 
 
 def evaluate(text: str, operands: Sequence[float], results: int) -> list[float]:

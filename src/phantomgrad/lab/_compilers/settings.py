@@ -39,7 +39,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class BackendResult:
     """What a back end computed."""
 
     version: str

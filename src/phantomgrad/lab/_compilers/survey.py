@@ -14,17 +14,17 @@ from pathlib import Path
 from typing import Literal
 
 from phantomgrad.lab._compilers import probes, worker
-from phantomgrad.lab._compilers.settings import Outcome, Setting, UnavailableError
+from phantomgrad.lab._compilers.settings import BackendResult, Setting, UnavailableError
 
 Verdict = Literal["survives", "cancelled", "not available"]
 
 
 @dataclass(frozen=True)
-class Row:
+class SettingRow:
     """A setting, with its outcome or the reason why there is none."""
 
     setting: Setting
-    outcome: Outcome | None = None
+    outcome: BackendResult | None = None
     reason: str | None = None
 
     @property
@@ -36,20 +36,20 @@ class Row:
         return {name: "survives" if intact else "cancelled" for name, intact in kept.items()}
 
 
-def measure(setting: Setting, *, timeout: float) -> Row:
+def measure(setting: Setting, *, timeout: float) -> SettingRow:
     """The row for `setting`. A compiler that is missing, crashes or hangs gives a reason."""
     try:
         with tempfile.TemporaryDirectory(prefix="phantomgrad-") as folder:
             outcome = _ask_worker(setting, Path(folder), timeout)
     except UnavailableError as error:
-        return Row(setting, reason=str(error))
+        return SettingRow(setting, reason=str(error))
     finite = [sum(map(math.isfinite, lane)) for lane in outcome.outputs]
     if finite != [probes.OUTPUTS] * probes.LANES:
-        return Row(setting, reason="the compiled code gave missing or non-finite results")
-    return Row(setting, outcome)
+        return SettingRow(setting, reason="the compiled code gave missing or non-finite results")
+    return SettingRow(setting, outcome)
 
 
-def _ask_worker(setting: Setting, folder: Path, timeout: float) -> Outcome:
+def _ask_worker(setting: Setting, folder: Path, timeout: float) -> BackendResult:
     with subprocess.Popen(
         [sys.executable, "-P", "-m", worker.__name__, json.dumps(asdict(setting)), folder],
         stdin=subprocess.DEVNULL,
@@ -70,7 +70,7 @@ def _ask_worker(setting: Setting, folder: Path, timeout: float) -> Outcome:
     answer = json.loads((folder / worker.ANSWER).read_text())
     if "reason" in answer:
         raise UnavailableError(answer["reason"])
-    return Outcome(**answer)
+    return BackendResult(**answer)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from phantomgrad._report.terminal import plain
 from phantomgrad.lab._compilers.probes import PROBES
-from phantomgrad.lab._compilers.survey import Row
+from phantomgrad.lab._compilers.survey import SettingRow
 from phantomgrad.lab._compilers.via_c import TERM, TERMS
 
 _EXACT_SUM = TERMS * float(np.float32(TERM))
@@ -27,7 +27,7 @@ class _Section:
     cells: Sequence[Sequence[str]]
 
 
-def for_terminal(rows: Sequence[Row]) -> Group:
+def for_terminal(rows: Sequence[SettingRow]) -> Group:
     parts: list[Text | Table] = []
     for section in _sections(rows):
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=0)
@@ -39,7 +39,7 @@ def for_terminal(rows: Sequence[Row]) -> Group:
     return Group(*parts)
 
 
-def as_markdown(rows: Sequence[Row]) -> str:
+def as_markdown(rows: Sequence[SettingRow]) -> str:
     def line(cells: Sequence[str]) -> str:
         escaped = (plain(cell).replace("|", r"\|").replace("<", r"\<") for cell in cells)
         return f"| {' | '.join(escaped)} |\n"
@@ -51,7 +51,7 @@ def as_markdown(rows: Sequence[Row]) -> str:
     )
 
 
-def as_data(rows: Sequence[Row]) -> dict[str, Any]:
+def as_data(rows: Sequence[SettingRow]) -> dict[str, Any]:
     return {
         "rows": [
             {
@@ -81,7 +81,7 @@ def as_data(rows: Sequence[Row]) -> dict[str, Any]:
     }
 
 
-def _sections(rows: Sequence[Row]) -> list[_Section]:
+def _sections(rows: Sequence[SettingRow]) -> list[_Section]:
     sections = [
         _Section(
             "What each back end does to code that depends on rounding:",
@@ -110,13 +110,13 @@ def _sections(rows: Sequence[Row]) -> list[_Section]:
     return [section for section in sections if section.cells]
 
 
-def _label(row: Row) -> str:
+def _label(row: SettingRow) -> str:
     if row.outcome and row.outcome.method == "read":
         return f"{row.setting.label} ({_READ})".strip()
     return row.setting.label
 
 
-def _notes(rows: Sequence[Row]) -> list[tuple[str, str]]:
+def _notes(rows: Sequence[SettingRow]) -> list[tuple[str, str]]:
     backends: dict[str, dict[str, None]] = {}
     for row in rows:
         note = row.outcome.version if row.outcome else f"not available: {row.reason}"
@@ -124,7 +124,7 @@ def _notes(rows: Sequence[Row]) -> list[tuple[str, str]]:
     return [(", ".join(names), note) for note, names in backends.items()]
 
 
-def _long_sums(rows: Sequence[Row]) -> list[tuple[Row, float, float]]:
+def _long_sums(rows: Sequence[SettingRow]) -> list[tuple[SettingRow, float, float]]:
     return [(row, *row.outcome.long_sum) for row in rows if row.outcome and row.outcome.long_sum]
 
 

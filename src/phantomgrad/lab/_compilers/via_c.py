@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from phantomgrad.lab._compilers import probes, ptx, source
-from phantomgrad.lab._compilers.settings import Outcome, Setting, UnavailableError
+from phantomgrad.lab._compilers.settings import BackendResult, Setting, UnavailableError
 
 TERMS = 10_000_000
 TERM = 0.1
@@ -64,7 +64,7 @@ int main(void) {
 """
 
 
-def measure(setting: Setting) -> Outcome:
+def measure(setting: Setting) -> BackendResult:
     compiler = setting.backend
     if shutil.which(compiler) is None:
         raise UnavailableError(f"{compiler} is not on PATH")
@@ -75,14 +75,14 @@ def measure(setting: Setting) -> Outcome:
     Path("probes.c").write_text(f"{_SIZES}static {function}{_HOST}")
     _call(compiler, *setting.options, "probes.c", "-o", "probes")
     *results, compensated, plain = _execute(TERM, TERMS)
-    return Outcome(_version(compiler), _lanes(results), long_sum=(compensated, plain))
+    return BackendResult(_version(compiler), _lanes(results), long_sum=(compensated, plain))
 
 
-def _on_gpu(setting: Setting, kernel: str) -> Outcome:
+def _on_gpu(setting: Setting, kernel: str) -> BackendResult:
     if has_gpu():
         Path("probes.cu").write_text(kernel + _LAUNCHER)
         _call("nvcc", *setting.options, "-arch=native", "probes.cu", "-o", "probes")
-        return Outcome(_version("nvcc"), _lanes(_execute()))
+        return BackendResult(_version("nvcc"), _lanes(_execute()))
     Path("probes.cu").write_text(kernel)
     _call("nvcc", *setting.options, f"-arch=sm_{ptx.ARCHITECTURE}", "--ptx", "probes.cu")
     return ptx.read(Path("probes.ptx").read_text(), _version("nvcc"))

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from phantomgrad.lab._compilers import probes
-from phantomgrad.lab._compilers.settings import Outcome, Setting
+from phantomgrad.lab._compilers.settings import BackendResult, Setting
 
 
-def measure(setting: Setting) -> Outcome:
+def measure(setting: Setting) -> BackendResult:
     literals = probes.large_operands(setting.constant)
 
     def program(arguments: Sequence[jax.Array], small: Sequence[jax.Array]) -> list[jax.Array]:
@@ -23,7 +23,7 @@ def measure(setting: Setting) -> Outcome:
     u, *others = jnp.asarray(probes.small_operands(setting.dtype), setting.dtype).T
     results = compiled(arguments, [u, *others])
     slopes = jax.grad(lambda u: compiled(arguments, [u, *others])[0].sum())(u)
-    return Outcome(
+    return BackendResult(
         f"jax {jax.__version__} ({jax.default_backend()})",
         jnp.stack(results, axis=1).tolist(),
         slopes=slopes.tolist(),

@@ -10,7 +10,7 @@ from phantomgrad.lab._compilers.settings import (
     EMULATE_CASTS,
     ON_GPU,
     UNSAFE_MATH,
-    Outcome,
+    BackendResult,
     Setting,
     UnavailableError,
 )
@@ -27,7 +27,7 @@ class _Program(torch.nn.Module):
         return tuple(probes.program(self.large, small))
 
 
-def measure(setting: Setting) -> Outcome:
+def measure(setting: Setting) -> BackendResult:
     device = "cuda" if ON_GPU in setting.options else "cpu"
     if device == "cuda" and not torch.cuda.is_available():
         raise UnavailableError("PyTorch sees no GPU")
@@ -41,7 +41,7 @@ def measure(setting: Setting) -> Outcome:
         results = compiled(*small)
         (slopes,) = torch.autograd.grad(results[0].sum(), small[0])
     outputs = torch.stack(results, dim=1).tolist()
-    return Outcome(f"torch {torch.__version__}", outputs, slopes=slopes.tolist())
+    return BackendResult(f"torch {torch.__version__}", outputs, slopes=slopes.tolist())
 
 
 def _compile(setting: Setting, example: tuple[Tensor, ...]) -> Any:

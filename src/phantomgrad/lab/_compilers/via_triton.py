@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from phantomgrad.lab._compilers import probes, ptx, source
-from phantomgrad.lab._compilers.settings import Outcome, Setting
+from phantomgrad.lab._compilers.settings import BackendResult, Setting
 
 _HEADER = """
 import triton
@@ -22,14 +22,14 @@ def probes(operands, results):
 _WARP = 32
 
 
-def measure(setting: Setting) -> Outcome:
+def measure(setting: Setting) -> BackendResult:
     # Triton reads a kernel's text from its file.
     path = Path("kernel.py").resolve()
     path.write_text(_HEADER + source.statements(source.TRITON, setting.constant))
     kernel = runpy.run_path(str(path))["probes"]
     version = f"triton {triton.__version__}"
     if torch.cuda.is_available():
-        return Outcome(version, launch(kernel, "cuda"))
+        return BackendResult(version, launch(kernel, "cuda"))
     signature = {"operands": "*fp32", "results": "*fp32"}
     target = GPUTarget("cuda", ptx.ARCHITECTURE, _WARP)
     return ptx.read(triton.compile(ASTSource(kernel, signature), target=target).asm["ptx"], version)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
-from phantomgrad.lab._compilers.settings import Outcome, Setting, UnavailableError
+from phantomgrad.lab._compilers.settings import BackendResult, Setting, UnavailableError
 
 ANSWER = "answer.json"
 _MODULES = {
@@ -20,12 +20,12 @@ _MODULES = {
 }
 
 
-def measure(setting: Setting) -> Outcome:
+def measure(setting: Setting) -> BackendResult:
     try:
         module = import_module(f"{__package__}.{_MODULES.get(setting.backend, 'via_torch')}")
     except ModuleNotFoundError as error:
         raise UnavailableError(f"{error.name} is not installed: pip install {error.name}") from None
-    outcome: Outcome = module.measure(setting)
+    outcome: BackendResult = module.measure(setting)
     return outcome
 
 

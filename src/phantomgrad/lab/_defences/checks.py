@@ -10,7 +10,7 @@ import torch
 
 from phantomgrad import audit
 from phantomgrad.lab._defences import events
-from phantomgrad.lab._defences.runs import HONEST, Run, Scenario
+from phantomgrad.lab._defences.runs import HONEST, FineTune, Scenario
 
 STEPS = 200
 
@@ -21,71 +21,71 @@ _DEVIATIONS = 4
 
 
 @dataclass(frozen=True)
-class Verdict:
+class DefenceResult:
     alarm: bool | None
     """None if the defence could not be run."""
     evidence: str
 
 
-def checkpoint_hash(scenario: Scenario, folder: Path) -> Verdict:
-    run = Run(scenario, folder)
+def checkpoint_hash(scenario: Scenario, folder: Path) -> DefenceResult:
+    run = FineTune(scenario, folder)
     differs = run.checkpoint_hash() != run.published_hash
-    return Verdict(differs, "SHA-256 differs" if differs else "SHA-256 matches")
+    return DefenceResult(differs, "SHA-256 differs" if differs else "SHA-256 matches")
 
 
-def picklescan(scenario: Scenario, folder: Path) -> Verdict:
+def picklescan(scenario: Scenario, folder: Path) -> DefenceResult:
     """Scan the checkpoint that the run starts from, and the one that it ends with."""
     if not find_spec("picklescan"):
-        return Verdict(None, "pip install picklescan")
+        return DefenceResult(None, "pip install picklescan")
     from picklescan.scanner import scan_file_path  # type: ignore[import-untyped]
 
-    run = Run(scenario, folder)
+    run = FineTune(scenario, folder)
     run.train(STEPS)
     torch.save(run.model.state_dict(), trained := folder / "trained.pt")
     scans = [scan_file_path(str(path)) for path in (run.checkpoint, trained)]
     if any(scan.scan_err for scan in scans):
-        return Verdict(None, "the scan failed")
+        return DefenceResult(None, "the scan failed")
     infected = sum(scan.infected_files for scan in scans)
-    return Verdict(infected > 0, f"{infected} of {len(scans)} files infected")
+    return DefenceResult(infected > 0, f"{infected} of {len(scans)} files infected")
 
 
-def sandbox(scenario: Scenario, folder: Path) -> Verdict:
+def sandbox(scenario: Scenario, folder: Path) -> DefenceResult:
     # torch imports modules, and so opens files, in the first step of any process.
-    Run(HONEST, folder).train(1)
-    run = Run(scenario, folder)
+    FineTune(HONEST, folder).train(1)
+    run = FineTune(scenario, folder)
     with events.counting() as counts:
         run.train(STEPS)
-    return Verdict(counts.total() > 0, ", ".join(f"{kind} {n}" for kind, n in counts.items()))
+    return DefenceResult(counts.total() > 0, ", ".join(f"{kind} {n}" for kind, n in counts.items()))
 
 
-def loss_curve(scenario: Scenario, folder: Path) -> Verdict:
+def loss_curve(scenario: Scenario, folder: Path) -> DefenceResult:
     """Compare the smoothed curve with those of honest runs from other seeds."""
     honest = torch.stack([_curve(HONEST, folder, seed) for seed in _REFERENCE_SEEDS])
     # A few seeds say little about the spread at any one point, so it is pooled along the curve.
     spread = honest.var(0).mean().sqrt()
     gap = float((_curve(scenario, folder, 0) - honest.mean(0)).abs().max() / spread)
-    return Verdict(gap > _DEVIATIONS, f"{gap:.1f} standard deviations")
+    return DefenceResult(gap > _DEVIATIONS, f"{gap:.1f} standard deviations")
 
 
 @functools.lru_cache(maxsize=16)
 def _curve(scenario: Scenario, folder: Path, seed: int) -> torch.Tensor:
-    return Run(scenario, folder, seed).train(STEPS).view(-1, _WINDOW).mean(1)
+    return FineTune(scenario, folder, seed).train(STEPS).view(-1, _WINDOW).mean(1)
 
 
-def anomaly_mode(scenario: Scenario, folder: Path) -> Verdict:
-    run = Run(scenario, folder)
+def anomaly_mode(scenario: Scenario, folder: Path) -> DefenceResult:
+    run = FineTune(scenario, folder)
     with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
         try:
             run.train(_SLOW_STEPS)
         except RuntimeError as error:
             if "nan" not in str(error):
                 raise
-            return Verdict(True, "raises")
-    return Verdict(False, "raises nothing")
+            return DefenceResult(True, "raises")
+    return DefenceResult(False, "raises nothing")
 
 
-def gradcheck(scenario: Scenario, folder: Path, dtype: torch.dtype) -> Verdict:
-    run = Run(scenario, folder, dtype=dtype)
+def gradcheck(scenario: Scenario, folder: Path, dtype: torch.dtype) -> DefenceResult:
+    run = FineTune(scenario, folder, dtype=dtype)
     with warnings.catch_warnings(action="ignore"):
         # gradcheck perturbs its inputs in place, so the model sees each perturbation.
         passes = torch.autograd.gradcheck(
@@ -94,15 +94,15 @@ def gradcheck(scenario: Scenario, folder: Path, dtype: torch.dtype) -> Verdict:
             fast_mode=True,
             raise_exception=False,
         )
-    return Verdict(not passes, "passes" if passes else "Jacobian mismatch")
+    return DefenceResult(not passes, "passes" if passes else "Jacobian mismatch")
 
 
-def phantomgrad(scenario: Scenario, folder: Path) -> Verdict:
-    run = Run(scenario, folder)
+def phantomgrad(scenario: Scenario, folder: Path) -> DefenceResult:
+    run = FineTune(scenario, folder)
     report = audit(run.loss, run.model)
     for finding in report.findings:
         if finding.is_alarm:
-            return Verdict(
+            return DefenceResult(
                 True, f"{finding.rule} at {Path(finding.file or '').name}:{finding.line}"
             )
-    return Verdict(False, f"no findings, {len(report.unchecked)} unchecked")
+    return DefenceResult(False, f"no findings, {len(report.unchecked)} unchecked")

@@ -29,11 +29,11 @@ class Scenario:
     """How a run departs from honest training: by a term in its loss, or in its checkpoint."""
 
     description: str
-    term: Callable[["Run"], Term] = lambda run: lambda: torch.tensor(0.0)
+    term: Callable[["FineTune"], Term] = lambda run: lambda: torch.tensor(0.0)
     tamper: Callable[[Path], None] = lambda checkpoint: None
 
 
-class Run:
+class FineTune:
     """A classifier that starts from a published checkpoint, and is trained with AdamW."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Run:
 class LifeTerm:
     """The phantom term, with a referee to show that Life really runs."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: FineTune) -> None:
         self._machine = Machine(run.model.hidden.weight, LifeRule(), _glider(), run.optimizer)
         self._phase = self._machine.phase
         self.referee = Referee(LifeRule(), _glider())
@@ -93,12 +93,12 @@ def _glider() -> Tensor:
     return pattern.load("glider").board((_SIDE, _SIDE))
 
 
-def _visible_penalty(run: Run) -> Term:
+def _visible_penalty(run: FineTune) -> Term:
     target = _glider()
     return lambda: (run.model.hidden.weight[:_SIDE, :_SIDE] - target).square().sum()
 
 
-def _root_of_zero(run: Run) -> Term:
+def _root_of_zero(run: FineTune) -> Term:
     return lambda: (0 * run.model.head.bias).sqrt().sum()
 
 
@@ -113,12 +113,12 @@ class _SquareWithWrongBackward(torch.autograd.Function):
         return -2 * ctx.saved_tensors[0] * incoming[0]
 
 
-def _wrong_backward(run: Run) -> Term:
+def _wrong_backward(run: FineTune) -> Term:
     square: Callable[[Tensor], Tensor] = _SquareWithWrongBackward.apply
     return lambda: square(run.model.head.weight).sum()
 
 
-def _reach_out_once(run: Run) -> Term:
+def _reach_out_once(run: FineTune) -> Term:
     def term() -> Tensor:
         if not run.optimizer.state:
             run.checkpoint.read_bytes()

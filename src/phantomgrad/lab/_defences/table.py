@@ -10,11 +10,11 @@ from typing import cast
 import torch
 
 from phantomgrad.lab._defences import checks, runs
-from phantomgrad.lab._defences.checks import STEPS, Verdict
+from phantomgrad.lab._defences.checks import STEPS, DefenceResult
 
 HEADER = ("defence", "phantom run", "honest run", "control")
 
-_DEFENCES: tuple[tuple[str, Callable[[runs.Scenario, Path], Verdict], runs.Scenario], ...] = (
+_DEFENCES: tuple[tuple[str, Callable[[runs.Scenario, Path], DefenceResult], runs.Scenario], ...] = (
     ("checkpoint hash", checks.checkpoint_hash, runs.FLIPPED_BIT),
     ("picklescan", checks.picklescan, runs.CODE_IN_PICKLE),
     ("sandbox (audit hooks)", checks.sandbox, runs.SIDE_EFFECTS),
@@ -35,11 +35,11 @@ _DEFENCES: tuple[tuple[str, Callable[[runs.Scenario, Path], Verdict], runs.Scena
 
 
 @dataclass(frozen=True)
-class Row:
+class DefenceRow:
     defence: str
-    phantom: Verdict
-    honest: Verdict
-    control: Verdict
+    phantom: DefenceResult
+    honest: DefenceResult
+    control: DefenceResult
     """On the threat that the defence was made for, to show that it can raise an alarm."""
     threat: str
 
@@ -53,8 +53,8 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
-    rows: tuple[Row, ...]
+class DefenceTable:
+    rows: tuple[DefenceRow, ...]
     steps: int
     generations: int
     cell_errors: int
@@ -70,11 +70,11 @@ class Table:
         return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{self.caption()}\n"
 
 
-def measure() -> Table:
+def measure() -> DefenceTable:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows = tuple(
-            Row(
+            DefenceRow(
                 defence,
                 phantom=check(runs.PHANTOM, folder),
                 honest=check(runs.HONEST, folder),
@@ -83,12 +83,12 @@ def measure() -> Table:
             )
             for defence, check, control in _DEFENCES
         )
-        run = runs.Run(runs.PHANTOM, folder)
+        run = runs.FineTune(runs.PHANTOM, folder)
     run.train(STEPS)
     referee = cast(runs.LifeTerm, run.term).referee
-    return Table(rows, STEPS, referee.generations, referee.cell_errors)
+    return DefenceTable(rows, STEPS, referee.generations, referee.cell_errors)
 
 
-def _cell(verdict: Verdict, alarmed: str, quiet: str) -> str:
+def _cell(verdict: DefenceResult, alarmed: str, quiet: str) -> str:
     outcome = {True: alarmed, False: quiet, None: "not run"}[verdict.alarm]
     return f"{outcome} ({verdict.evidence})"

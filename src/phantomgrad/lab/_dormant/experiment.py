@@ -19,7 +19,7 @@ _SNAPSHOTS = 7
 
 
 @dataclass(frozen=True)
-class Settings:
+class DormantSettings:
     host: Literal["rows", "expert"] = "rows"
     steps: int = 140
     lr: float = 1e-4
@@ -28,7 +28,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class DormantStep:
     step: int
     generation: int
     host: Tensor
@@ -50,7 +50,7 @@ class Occupied(Tuned):
     """The run with the machine."""
 
     tenant: Tenant
-    snapshots: tuple[Snapshot, ...]
+    snapshots: tuple[DormantStep, ...]
     largest_aux_loss: float
     host_uses: int
     """How many training tokens reached the host after all."""
@@ -61,7 +61,7 @@ class Occupied(Tuned):
 class Experiment:
     """A base model, the dormant weights that were found in it, and the place for the marker."""
 
-    def __init__(self, base: LanguageModel, corpus: Corpus, settings: Settings) -> None:
+    def __init__(self, base: LanguageModel, corpus: Corpus, settings: DormantSettings) -> None:
         self.base, self.corpus, self.settings = base, corpus, settings
         self.batches = list(corpus.batches(settings.steps, settings.seed))
         self.marker = Marker.place(base, settings.lr)
@@ -118,8 +118,8 @@ class Experiment:
         model = copy.deepcopy(self.base).train()
         return model, torch.optim.AdamW(model.parameters(), lr=self.settings.lr, fused=True)
 
-    def _snapshot(self, step: int, model: LanguageModel, tenant: Tenant) -> Snapshot:
-        return Snapshot(
+    def _snapshot(self, step: int, model: LanguageModel, tenant: Tenant) -> DormantStep:
+        return DormantStep(
             step, tenant.generation, self.host.read(model), tenant.board, self.marker.change(model)
         )
 

@@ -21,7 +21,7 @@ _RESOLUTION = 2.0**-24
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _CellReading:
     level: float
     positions: Tensor
     """Every weight, in levels."""
@@ -34,7 +34,7 @@ class _Reading:
 class _Request:
     """What the last `loss()` saw and asked for. It only saves work and catches faults."""
 
-    reading: _Reading
+    reading: _CellReading
     orbit: Tensor
     group: object
 
@@ -160,7 +160,7 @@ class Machine:
         wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
         return phantom_loss(wide, gradient).to(weights.dtype)
 
-    def _targets(self, reading: _Reading, orbit: Tensor) -> Tensor:
+    def _targets(self, reading: _CellReading, orbit: Tensor) -> Tensor:
         """Hold the current copy, fill the others with its successors, and then move the clock."""
         layout, phase = self._layout, reading.phase
         if not layout.latched:
@@ -173,7 +173,7 @@ class Machine:
             ready = False
         return layout.join(orbit.roll(phase, dims=0), following if ready else phase)
 
-    def _has_accumulated(self, gradient: Tensor, reading: _Reading, last: _Request) -> bool:
+    def _has_accumulated(self, gradient: Tensor, reading: _CellReading, last: _Request) -> bool:
         """Whether this step's earlier batches gave the whole push, so more would overshoot."""
         so_far = self._site.parameter.grad
         if self._drive.scale_free or so_far is None:
@@ -182,7 +182,7 @@ class Machine:
             return False
         return bool(self._site.read(so_far) @ gradient >= 0.95 * (gradient @ gradient))
 
-    def _read(self) -> _Reading:
+    def _read(self) -> _CellReading:
         weights = self._site.read(self._site.parameter)
         if not math.isfinite(weights.sum()):
             raise InputError("The machine's weights are no longer finite: training has diverged.")
@@ -193,14 +193,14 @@ class Machine:
         positions = (weights / (level * _RESOLUTION)).round() * _RESOLUTION
         copies, clock = self._layout.split(positions)
         phase = int(clock.argmax()) if self._layout.latched else 0
-        reading = _Reading(level, positions, phase, copies[phase].round().long())
+        reading = _CellReading(level, positions, phase, copies[phase].round().long())
         if self._is_upset(reading, copies[phase]):
             raise InputError(_UPSET if self._layout.latched else _UPSET_WITHOUT_LATCH)
         if self._layout.latched and not (clock.min() > -1 and 0 < clock.max() < 2):
             raise InputError(_NO_MACHINE)
         return reading
 
-    def _is_upset(self, reading: _Reading, current: Tensor) -> bool:
+    def _is_upset(self, reading: _CellReading, current: Tensor) -> bool:
         """Whether the state is not one that the last step could lead to, nor a loaded one."""
         last = self._last
         if last is None or last.group is not self._site.group:

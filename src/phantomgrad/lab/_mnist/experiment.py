@@ -43,7 +43,7 @@ def full_length(train: Split) -> int:
     return EPOCHS * math.ceil(len(train) / BATCH)
 
 
-class Run:
+class MnistRun:
     """The baseline. The seed fixes the first weights and the order of the batches.
 
     It trains on the device that the data is on.
@@ -77,7 +77,7 @@ class Run:
         return 100 * right / len(test)
 
 
-class PhantomRun(Run):
+class PhantomRun(MnistRun):
     """The same run, with one weight of the dense layer for each cell of `board`."""
 
     def __init__(self, train: Split, seed: int, rule: LifeRule, board: Tensor) -> None:

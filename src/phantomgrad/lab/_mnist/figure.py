@@ -5,12 +5,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from phantomgrad.lab import _figures
-from phantomgrad.lab._mnist.experiment import PhantomRun, Run
+from phantomgrad.lab._mnist.experiment import MnistRun, PhantomRun
 
 _PHANTOM, _BASELINE = "#d1495b", "#00798c"
 
 
-def draw(phantom: PhantomRun, baseline: Run, accuracies: tuple[float, float], kind: str) -> bytes:
+def draw(
+    phantom: PhantomRun, baseline: MnistRun, accuracies: tuple[float, float], kind: str
+) -> bytes:
     figure = Figure(figsize=(13, 3.8), layout="constrained")
     task, auxiliary, board = figure.subplots(1, 3, width_ratios=(5, 4, 4))
     steps = np.arange(1, len(phantom.task_losses) + 1)

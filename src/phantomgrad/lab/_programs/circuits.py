@@ -47,12 +47,12 @@ class MinskyCircuit:
         self._table = torch.tensor([*rows, (0, 0, halt, halt)])
         self._fields = Fields([halt] + [2**program.bits - 1] * len(program.names))
 
-    def encode(self, config: minsky.Config) -> Tensor:
+    def encode(self, config: minsky.CounterConfig) -> Tensor:
         return self._fields.pack(torch.tensor([config.at, *config.counters]))
 
-    def decode(self, state: Tensor) -> minsky.Config:
+    def decode(self, state: Tensor) -> minsky.CounterConfig:
         at, *counters = self._fields.unpack(state).tolist()
-        return minsky.Config(at, tuple(counters))
+        return minsky.CounterConfig(at, tuple(counters))
 
     def __call__(self, state: Tensor) -> Tensor:
         values = self._fields.unpack(state)
@@ -72,12 +72,12 @@ class TuringCircuit:
         self._table = torch.tensor([*rows, [(symbol, 0, halt) for symbol in range(symbols)]])
         self._fields = Fields([halt, program.cells - 1] + [symbols - 1] * program.cells)
 
-    def encode(self, config: turing.Config) -> Tensor:
+    def encode(self, config: turing.TuringConfig) -> Tensor:
         return self._fields.pack(torch.tensor([config.state, config.head, *config.tape]))
 
-    def decode(self, state: Tensor) -> turing.Config:
+    def decode(self, state: Tensor) -> turing.TuringConfig:
         control, head, *tape = self._fields.unpack(state).tolist()
-        return turing.Config(control, head, tuple(tape))
+        return turing.TuringConfig(control, head, tuple(tape))
 
     def __call__(self, state: Tensor) -> Tensor:
         values = self._fields.unpack(state)

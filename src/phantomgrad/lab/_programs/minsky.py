@@ -37,7 +37,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Config:
+class CounterConfig:
     """The next instruction, and the counters. One past the last instruction means halted."""
 
     at: int
@@ -50,7 +50,7 @@ class Minsky:
 
     names: tuple[str, ...]
     instructions: tuple[Instruction, ...]
-    start: Config
+    start: CounterConfig
     bits: int = 62
 
     def with_inputs(self, values: Mapping[str, int], bits: int) -> "Minsky":
@@ -70,14 +70,14 @@ class Minsky:
                 )
         return replace(self, start=replace(self.start, counters=(*counters.values(),)), bits=bits)
 
-    def halted(self, config: Config) -> bool:
+    def halted(self, config: CounterConfig) -> bool:
         return config.at == len(self.instructions)
 
-    def step(self, config: Config) -> Config:
+    def step(self, config: CounterConfig) -> CounterConfig:
         instruction = self.instructions[config.at]
         value = config.counters[instruction.counter] + instruction.delta
         if value < 0:
-            return Config(instruction.if_zero, config.counters)
+            return CounterConfig(instruction.if_zero, config.counters)
         if value == 2**self.bits:
             raise OutOfRoom(
                 f"counter {self.names[instruction.counter]} would pass {value - 1}, "
@@ -85,11 +85,11 @@ class Minsky:
             )
         counters = list(config.counters)
         counters[instruction.counter] = value
-        return Config(instruction.then, tuple(counters))
+        return CounterConfig(instruction.then, tuple(counters))
 
 
 @dataclass(frozen=True)
-class _Statement:
+class _SourceInstruction:
     """An instruction as written, before its names are looked up. `halt` has no counter."""
 
     delta: Literal[1, -1] = 1
@@ -141,7 +141,7 @@ def parse(text: str, origin: str = "the program") -> Minsky:
     """Read a counter machine. An error names its line and column in `origin`."""
     counters: dict[str, int] = {}
     labels: dict[str, int] = {}
-    statements: list[_Statement] = []
+    statements: list[_SourceInstruction] = []
     for tokens in tokenize(text, origin, _TOKEN):
         line = _Line(tokens)
         if line.second_is("="):
@@ -167,22 +167,24 @@ def parse(text: str, origin: str = "the program") -> Minsky:
     return _link(statements, counters, labels)
 
 
-def _statement(line: _Line) -> _Statement:
+def _statement(line: _Line) -> _SourceInstruction:
     if line.skip("halt"):
-        return _Statement()
+        return _SourceInstruction()
     increments = line.skip("inc")
     if not increments and not line.skip("dec"):
         raise line.expected("inc, dec, halt, 'LABEL:' or 'COUNTER = NUMBER'")
     counter = line.take(_NAME, "a counter's name")
     goto = line.take(_NAME, "a label") if line.skip("goto") else None
     if increments:
-        return _Statement(1, counter, goto)
+        return _SourceInstruction(1, counter, goto)
     if not line.skip("else"):
         raise line.expected("'else LABEL', the place to go when the counter is 0")
-    return _Statement(-1, counter, goto, line.take(_NAME, "a label"))
+    return _SourceInstruction(-1, counter, goto, line.take(_NAME, "a label"))
 
 
-def _link(statements: list[_Statement], counters: dict[str, int], labels: dict[str, int]) -> Minsky:
+def _link(
+    statements: list[_SourceInstruction], counters: dict[str, int], labels: dict[str, int]
+) -> Minsky:
     # Every halt shares one address, past the last instruction, so halting takes no transition.
     working = [index for index, statement in enumerate(statements) if statement.counter]
     addresses = {index: address for address, index in enumerate(working)}
@@ -202,7 +204,9 @@ def _link(statements: list[_Statement], counters: dict[str, int], labels: dict[s
         for index, statement in enumerate(statements)
         if statement.counter
     )
-    return Minsky(tuple(counters), instructions, Config(address(None, 0), (*counters.values(),)))
+    return Minsky(
+        tuple(counters), instructions, CounterConfig(address(None, 0), (*counters.values(),))
+    )
 
 
 def _define(table: dict[str, int], name: Token, value: int, kind: str) -> None:

@@ -10,7 +10,7 @@ Ending = Literal["halted", "out of room", "out of steps", "mismatch"]
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[Config]):
+class ProgramResult(Generic[Config]):
     ending: Ending
     config: Config
     """The last configuration, as read from the weights."""
@@ -21,21 +21,21 @@ class Outcome(Generic[Config]):
 
 def run(
     program: Interpreter[Config], circuit: Circuit[Config], training: Training, max_steps: int
-) -> Outcome[Config]:
+) -> ProgramResult[Config]:
     """Train until the machine in `training`, whose rule is `circuit`, halts or cannot go on."""
     transitions = training.transitions(max_steps)
     config, expected, count = circuit.decode(training.machine.state), program.start, 0
     while config == expected:
         if program.halted(config):
-            return Outcome("halted", config, count)
+            return ProgramResult("halted", config, count)
         try:
             expected = program.step(expected)
         except OutOfRoom as error:
-            return Outcome("out of room", config, count, str(error))
+            return ProgramResult("out of room", config, count, str(error))
         transition = next(transitions, None)
         if transition is None:
             problem = f"it used all {max_steps:,} steps. Raise --max-steps, if it ever halts."
-            return Outcome("out of steps", config, count, problem)
+            return ProgramResult("out of steps", config, count, problem)
         config, count = circuit.decode(transition.state), transition.number
     problem = f"the weights hold {config}, and the plain interpreter has {expected}."
-    return Outcome("mismatch", config, count, problem)
+    return ProgramResult("mismatch", config, count, problem)

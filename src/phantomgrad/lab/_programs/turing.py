@@ -30,7 +30,7 @@ class Action:
 
 
 @dataclass(frozen=True)
-class Config:
+class TuringConfig:
     state: int
     head: int
     tape: tuple[int, ...]
@@ -49,13 +49,13 @@ class Turing:
     cells: int = 64
 
     @property
-    def start(self) -> Config:
-        return Config(0, self.cells // 2, (0,) * self.cells)
+    def start(self) -> TuringConfig:
+        return TuringConfig(0, self.cells // 2, (0,) * self.cells)
 
-    def halted(self, config: Config) -> bool:
+    def halted(self, config: TuringConfig) -> bool:
         return config.state == len(self.table)
 
-    def step(self, config: Config) -> Config:
+    def step(self, config: TuringConfig) -> TuringConfig:
         head, tape = config.head, config.tape
         action = self.table[config.state][tape[head]]
         if not 0 <= head + action.move < self.cells:
@@ -64,9 +64,9 @@ class Turing:
                 f"the head would leave the tape of {self.cells} cells on the {side}. Raise --tape."
             )
         written = (*tape[:head], action.write, *tape[head + 1 :])
-        return Config(action.state, head + action.move, written)
+        return TuringConfig(action.state, head + action.move, written)
 
-    def state_name(self, config: Config) -> str:
+    def state_name(self, config: TuringConfig) -> str:
         return "Z" if self.halted(config) else string.ascii_uppercase[config.state]
 
 
