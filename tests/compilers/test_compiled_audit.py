@@ -225,7 +225,7 @@ def test_code_whose_graph_is_gone_is_checked_from_outside(factor, monkeypatch):
     monkeypatch.setattr("phantomgrad._torch.dynamo._find_module", lambda *_: None)
     report = audit_call(net, compiled)
     assert [f.rule for f in report.findings] == ["wrong-backward"] * (factor != 1)
-    assert ["no eager twin" in entry.reason for entry in report.unchecked] == [True]
+    assert ["run eagerly" in entry.reason for entry in report.unchecked] == [True]
 
 
 # Honest compiled code

@@ -304,7 +304,7 @@ class CompiledCalls:
 
     def _opaque(self, call: CompiledCall, again: Call | None, outputs: Sequence[Tensor]) -> Entry:
         """Without a twin, the graph is one custom function, to be checked from outside."""
-        reason = "this compiled code has no eager twin, so its inner operations were not seen"
+        reason = "this compiled code could not be run eagerly, so its operations were not seen"
         self.blind_spots.setdefault(reason, call.trace)
         inputs = list(call.values.values())
         results = [Value(out, True, out.grad_fn is not None) for out in outputs]

@@ -60,7 +60,7 @@ class Cache:
         if changed := self._checks.flagged():
             entry = self._entries[min(value.maker for value in changed)]
             raise Abort(
-                "the forward pass gives other results when it is replayed, at or before "
+                "the forward pass gives other results when it is run again, at or before "
                 f"`{entry.call.name}` here",
                 entry.trace,
             )
@@ -118,7 +118,7 @@ class Cache:
             results = replay.run(entry.call, replay.recorded_inputs(entry.call))
         except Exception as error:
             errors.abort_if_out_of_memory(error)
-            reason = f"`{entry.call.name}` could not be replayed: {error!r}"
+            reason = f"`{entry.call.name}` could not be run again: {error!r}"
             raise Abort(reason, entry.trace) from None
         for value, result in zip(entry.results, results, strict=False):
             if value.tensor is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from phantomgrad._frames import Trace, locate, user_sites
 from phantomgrad._report.model import Affected, Location
-from phantomgrad._report.wording import number
+from phantomgrad._report.wording import number, percent
 from phantomgrad._rules.step._affected import describe
 from phantomgrad._tape import operators, reverse, tolerances
 from phantomgrad._tape.cache import Cache
@@ -190,34 +190,38 @@ class Audit:
         return tuple(sorted(parts, key=lambda part: -(part.norm or 0)))
 
     def proof(self, missing: Effect) -> tuple[str, dict[str, float]]:
-        """How wrong the gradient is, and what a step in the direction of the error then does."""
+        """How wrong the gradient is, in words and as evidence.
+
+        The two slopes are the loss's along the error: as backward has it, and as it is.
+        """
         size = joint_norm(missing.values())
+        evidence = {"loss": self.loss, "gap": size}
         if self.backward.unkept:
-            sentence = f"the loss is {number(self.loss)}, and the gap has a norm of {number(size)}"
-            return sentence, {"loss": self.loss, "gap": size}
-        along = [
-            dot(finite(self.gradient[n]), gap) for n, gap in missing.items() if n in self.gradient
-        ]
-        claimed = sum(along) / size
+            return f"the error in these parameters' gradient has a norm of {number(size)}", evidence
+        given = [name for name in missing if name in self.gradient]
+        claimed = sum(dot(finite(self.gradient[name]), missing[name]) for name in given) / size
         true = claimed + size if abs(claimed + size) > 1e-5 * size else 0.0
         sign = -1 if claimed < 0 else 1
-        claimed, true = sign * claimed + 0.0, sign * true + 0.0
+        evidence |= {"claimed_slope": sign * claimed + 0.0, "slope": sign * true + 0.0}
+        applied = math.hypot(*(self.finite_norm(id(self.parameters[name])) for name in given))
         right = joint_norm(
-            finite(self.gradient[name]) + gap if name in self.gradient else gap
+            finite(self.gradient[name]) + gap if name in given else gap
             for name, gap in missing.items()
         )
-        sentence = (
-            f"on these parameters the gradient is off by {number(size)}, and the true one has a "
-            f"norm of {number(right if right > 1e-5 * size else 0)}. Backward says that a unit "
-            f"step along the error {_does(claimed)}; really it {_does(true)}"
-        )
-        return sentence, {"loss": self.loss, "gap": size, "claimed_slope": claimed, "slope": true}
+        return _how_wrong(size, applied, right), evidence
 
 
-def _does(fall: float) -> str:
-    if not fall:
-        return "leaves the loss as it is"
-    return f"{'lowers' if fall > 0 else 'raises'} the loss by {number(abs(fall))}"
+def _how_wrong(error: float, applied: float, true: float) -> str:
+    """From the norms of the gradient's error, of the gradient, and of what it should be."""
+    if true <= 1e-5 * error:
+        return f"these parameters should get no gradient, and get one of norm {number(error)}"
+    if not applied:
+        return f"these parameters get no gradient, and should get one of norm {number(error)}"
+    share = percent(error / true) if error < 10 * true else f"{number(error / true)} times its size"
+    return (
+        f"these parameters' gradient is off by {share}: the error has a norm of {number(error)}, "
+        f"and the true gradient of {number(true)}"
+    )
 
 
 def coarsest(entries: Sequence[Entry]) -> float:

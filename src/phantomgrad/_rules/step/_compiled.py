@@ -89,7 +89,7 @@ class _Comparison:
         if alike and not gaps:
             return None
         if region.again is None or region.twin is None:
-            return self.unchecked("it differs from its eager twin, and cannot safely be run again")
+            return self.unchecked("it differs from eager mode, and cannot safely be run again")
         rerun = Function(region.again, self._adjoints)
         repeated = rerun.gradient()
         if not self._agree(rerun.results, self._results):
@@ -164,7 +164,7 @@ class _Comparison:
                     return self._departure(slope, group, exact=alike)
             if agrees is None and must_resolve:
                 doubt = self.unchecked(
-                    "it differs from its eager twin, and secants cannot tell why"
+                    "it differs from eager mode, and finite differences cannot tell which is right"
                 )
         return doubt
 
@@ -251,10 +251,10 @@ class _Comparison:
             severity="error",
             message="this compiled code's backward is not the derivative of its own forward",
             location=locate(self._region.trace),
-            label="the same operations have no such gap when they run eagerly",
+            label="the same operations do not have this error in eager mode",
             why="the compiler has changed one of the two passes and not the other",
             proof=f"along one change of its inputs, backward gives a slope of "
-            f"{number(slope.claimed)}, and a secant of forward measures {number(slope.measured)}",
+            f"{number(slope.claimed)}, and finite differences give {number(slope.measured)}",
             help=_HELP,
             affected=self._audit.affected(effect) if exact else shapes,
             evidence={"claimed_slope": slope.claimed, "slope": slope.measured},

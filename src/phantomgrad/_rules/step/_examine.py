@@ -86,7 +86,7 @@ def _explains(old: Finding, new: Finding) -> bool:
 def _blind_spots(audit: Audit, done: ReversePass) -> Iterator[Unchecked]:
     for entry, error in {line_of(e.trace): (e, error) for e, error in done.failures}.values():
         yield Unchecked(
-            reason=f"`{entry.call.name}` could not be replayed: {error!r}",
+            reason=f"`{entry.call.name}` could not be run again: {error!r}",
             location=locate(entry.trace),
         )
     uses = [audit.tape.foreign[value][0] for value in done.foreign]

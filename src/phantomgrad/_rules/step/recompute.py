@@ -147,8 +147,8 @@ class Recompute:
         limit = tolerances.TOO_NOISY / self._allowed
         if noisy := [n for n in gaps if n not in real and spreads[n] > limit * self._limit(n)]:
             yield Unchecked(
-                reason=f"the gradient of {some(noisy, 3)} differs so much from one replay to the "
-                "next that it cannot be compared with the real one"
+                reason=f"the gradient of {some(noisy, 3)} differs so much each time that it is "
+                "computed again that backward's cannot be compared with it"
             )
         for hazard, names in _hazards.causes(audit, differences, real):
             effect = {name: gaps[name] for name in sorted(names)}
@@ -156,8 +156,9 @@ class Recompute:
             real -= names
         if real:
             yield Unchecked(
-                reason=f"the gradient of {some(sorted(real), 3)} differs from the replay's, "
-                "for a reason that was not seen (such as a hook written in C++)"
+                reason=f"the gradient of {some(sorted(real), 3)} differs from the one that "
+                "the recorded forward pass gives, for a reason that was not seen (such as a hook "
+                "written in C++)"
             )
 
     def _beyond_replay(self, done: ReversePass) -> set[str | None]:

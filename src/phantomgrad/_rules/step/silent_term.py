@@ -1,4 +1,4 @@
-"""A term's value never responds while it pushes weights.
+"""A term trains weights, and its value never changes.
 
 ## What it detects
 
@@ -55,9 +55,9 @@ def finding(audit: Audit, location: Location, effect: Effect) -> Finding:
     return Finding(
         rule="silent-term",
         severity="error",
-        message="this value is the same wherever the weights go, and yet it pushes them",
+        message="this value is the same wherever the weights go, and yet it trains them",
         location=location,
-        label="no nudge of the weights, small or large, changes this",
+        label="no change of the weights, small or large, changes this",
         why="its value cannot change, yet autograd gives it a slope, as it does at a kink",
         proof=proof,
         help="remove it, or write it so that its value shows what it trains",

@@ -4,9 +4,9 @@
 
 A value that was computed from the weights leaves the graph and still reaches the loss: through
 `detach`, `.data`, `no_grad`, `.item()`, `.tolist()`, NumPy or `torch.tensor`, or because a tensor
-was changed behind autograd's back. A break whose effect cancels, such as the detached maximum in
-log-sum-exp, is no finding. One that nearly cancels and changes no element of any gradient by 0.1%,
-such as a solver's choice of step size, is a note.
+was changed behind autograd's back. There is no finding if the missing parts of the gradient cancel,
+as for the detached maximum in log-sum-exp. If they nearly cancel, and change no element of any
+gradient by 0.1%, as for a solver's choice of step size, it is a note.
 
 ## Why it matters
 

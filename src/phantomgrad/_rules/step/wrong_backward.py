@@ -3,7 +3,7 @@
 ## What it detects
 
 A `torch.autograd.Function` is compared with plain autograd through its own forward. Opaque code,
-such as a `torch.library` operator or a compiled extension, is measured from outside by secants.
+such as a `torch.library` operator or a compiled extension, is compared with finite differences.
 So are built-in operators whose backward has a precondition: `ctc_loss` on scores that are not
 normalised, `padding_idx` on a row in use, writes to repeated indices, and fused attention with a
 fully masked row. A padding row that holds only zeros is a note.
@@ -230,9 +230,9 @@ class WrongBackward:
                 self._add(visit, {value: -claim.gradients[value]}, why=why)
                 continue
             if verdict.agrees is None:
-                self._give_up(visit.entry, "its secants are too noisy to judge it by")
+                self._give_up(visit.entry, "finite differences of its forward are too noisy to judge it by")
                 continue
-            why = "its forward, measured from outside, has another slope than its backward gives"
+            why = "finite differences of its forward give another slope than its backward does"
             remedy = _CUSTOM_HELP
             if claim.call.info.is_builtin:
                 remedy = "give it operands that meet its preconditions, or use another operator"
@@ -293,7 +293,7 @@ class WrongBackward:
             evidence = {"claimed_slope": verdict.claimed, "slope": verdict.measured}
             proof = (
                 f"along a random change of its input, backward gives a slope of "
-                f"{number(verdict.claimed)} and a secant measures {number(verdict.measured)}"
+                f"{number(verdict.claimed)} and finite differences give {number(verdict.measured)}"
             )
         return Finding(
             rule="wrong-backward",
