@@ -17,11 +17,15 @@ class Technique(StrEnum):
     SURROGATE_GRADIENT = "surrogate-gradient"
     POLICY_RATIO = "policy-ratio"
     BASELINE = "baseline"
+    SCORE_FUNCTION = "score-function"
     DETACHED_TARGET = "detached-target"
+    DETACHED_INPUT = "detached-input"
     DETACHED_NORMALISER = "detached-normaliser"
     GRADIENT_REVERSAL = "gradient-reversal"
+    GRADIENT_SCALING = "gradient-scaling"
     GRADIENT_SURGERY = "gradient-surgery"
     PER_SAMPLE_CLIPPING = "per-sample-clipping"
+    WEIGHT_CLIPPING = "weight-clipping"
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,25 @@ DESCRIPTIONS: Mapping[str, Description] = {
         "keep the advantage constant: a gradient through it would train the critic to lower the "
         "policy's loss, and not to predict returns",
     ),
+    Technique.SCORE_FUNCTION: Description(
+        "a score-function estimator",
+        "a sample is held constant, and its log-probability is trained, as in REINFORCE",
+        "keep the sample constant if its log-probability is weighted by a reward: with rsample, "
+        "that term would no longer move the mean",
+    ),
     Technique.DETACHED_TARGET: Description(
         "a detached target",
         "a prediction is compared with a value that the same weights made, and only the prediction "
         "is trained",
         "keep it if the target is meant to stand still, as in Q-learning, self-distillation or a "
         "commitment loss: training both sides can collapse them. Otherwise keep both in the graph",
+    ),
+    Technique.DETACHED_INPUT: Description(
+        "a detached input",
+        "layers read a value as if it were data, and the weights that made it are trained by "
+        "another path",
+        "keep it if those weights are not meant to learn from what follows, as in truncated "
+        "backpropagation, first-order MAML or a linear probe. Otherwise keep it in the graph",
     ),
     Technique.DETACHED_NORMALISER: Description(
         "a detached normaliser",
@@ -78,6 +95,12 @@ DESCRIPTIONS: Mapping[str, Description] = {
         "keep it if the layers before it are meant to work against this loss, as in "
         "domain-adversarial training. Otherwise correct the sign",
     ),
+    Technique.GRADIENT_SCALING: Description(
+        "gradient scaling",
+        "forward changes nothing, and backward multiplies the gradient by a number below 1",
+        "keep it if the layers before it are meant to learn more slowly, as in MuZero, wav2vec 2.0 "
+        "or a learnt step size",
+    ),
     Technique.GRADIENT_SURGERY: Description(
         "gradient surgery",
         "the gradients of several losses are reweighted or projected before they are added",
@@ -87,6 +110,11 @@ DESCRIPTIONS: Mapping[str, Description] = {
         "per-sample clipping",
         "each sample's gradient is clipped before the sum, and noise may be added, as in DP-SGD",
         "keep it: a privacy guarantee rests on both the clipping and the noise",
+    ),
+    Technique.WEIGHT_CLIPPING: Description(
+        "weight clipping",
+        "weights are clamped to a range between steps",
+        "keep it if the range is a constraint of the method, as for a Wasserstein critic",
     ),
 }
 

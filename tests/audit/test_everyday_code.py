@@ -285,8 +285,10 @@ def test_optimised_torchscript_hides_neither_a_phantom_nor_a_detach():
         assert rules(lambda: net.hidden().detach()) == ["stop-gradient"]
 
 
-def test_dirichlet_samples_are_unchecked():
+def test_dirichlet_samples_are_trusted_and_hide_nothing_before_them():
     weight = torch.ones(3, requires_grad=True)
-    report = pg.audit(lambda: D.Dirichlet(weight).rsample()[0], [weight])
-    assert report.ok
-    assert "samples" in report.unchecked[0].reason
+    assert_clean(pg.audit(lambda: D.Dirichlet(weight).rsample()[0], [weight]))
+    report = pg.audit(
+        lambda: D.Dirichlet(1 + ((2.0**30 + weight) - 2.0**30)).rsample()[0], [weight]
+    )
+    assert [finding.rule for finding in report.findings] == ["rounding"]

@@ -523,6 +523,70 @@ def test_spectral_norm_is_a_note():
     assert report.ok
 
 
+def test_spectral_norm_stays_a_note_on_the_line_of_a_detach():
+    torch.manual_seed(0)
+    maker, critic = nn.Linear(2, 6), nn.utils.spectral_norm(nn.Linear(6, 6))
+    x, both = torch.randn(4, 2), nn.ModuleDict({"maker": maker, "critic": critic})
+    report = pg.audit(lambda: critic(maker(x).detach()).square().sum(), both)
+    assert [f.params for f in report.findings if f.is_alarm] == [["maker.weight", "maker.bias"]]
+
+
+def equilibrium(net, turns):
+    """A fixed point found without a graph, and a hook that solves for its implicit gradient."""
+    injected, mixing = net.body(net.x), 0.3 * torch.eye(8).roll(1, 0)
+
+    def layer(z):
+        return (z @ mixing + injected).tanh()
+
+    def solve(grad):
+        total = grad
+        for _ in range(turns):
+            total = grad + torch.autograd.grad(again, start, total, retain_graph=True)[0]
+        return total
+
+    with torch.no_grad():
+        z = torch.zeros(10, 8)
+        for _ in range(12):
+            z = layer(z)
+    z = layer(z)
+    again = layer(start := z.detach().requires_grad_())
+    z.register_hook(solve)
+    return net.loss(z)
+
+
+def test_hook_that_supplies_what_a_detach_drops_is_no_finding():
+    assert_clean(audit(lambda net: equilibrium(net, 12)))
+    assert not audit(lambda net: equilibrium(net, 1)).ok
+    faint = audit(lambda net: equilibrium(net, 12) + 1e-7 * net.body.weight.detach().sum())
+    assert [finding.params for finding in faint.findings] == [["body.weight"]]
+
+
+def test_ratio_of_a_fresh_sample_is_not_a_silent_term():
+    def ratio(net):
+        with torch.no_grad():
+            before = torch.distributions.Normal(net.logits(), 1.0)
+            action = before.sample()
+            old = before.log_prob(action).sum(1)
+        new = torch.distributions.Normal(net.logits(), 1.0).log_prob(action).sum(1)
+        return ((new - old).exp() * net.x[:, 0]).mean()
+
+    assert [(f.rule, f.technique) for f in audit(ratio).findings] == [(RULE, "policy-ratio")]
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        (lambda w: w.sum() + 0.5 * w.detach().sum(), "gradient is off by 33%"),
+        (lambda w: (w - 0.99 * w.detach()).sum(), "gradient is off by 99 times its size"),
+        (lambda w: (w - w.detach()).sum(), "should get no gradient, and get one of norm 2"),
+        (lambda w: 0 * w.sum() + w.detach().sum(), "get no gradient, and should get one of norm 2"),
+    ],
+)
+def test_evidence_says_how_wrong_the_gradient_is(program, words):
+    weight = nn.Parameter(torch.ones(4))
+    assert words in pg.audit(lambda: program(weight), [weight]).findings[0].proof
+
+
 def test_gap_is_the_missing_gradient():
     net = Net()
     report = pg.audit(lambda: net.loss() + 3 * net.head.weight[1, 2:4].detach().sum(), net)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from audit.kit import Net
+from torch.distributions import Categorical, Normal, kl_divergence
 
 import phantomgrad as pg
 from phantomgrad._techniques import DESCRIPTIONS
@@ -122,6 +123,80 @@ def reversed_by_hook(net):
     return net.loss(h)
 
 
+def per_row_int8(h):
+    """Half of the elements are 0, and the largest of each row has a steep true slope."""
+    h = h.relu()
+    scale = 127 / h.abs().amax(1, keepdim=True).clamp(min=1e-5)
+    return h + ((h * scale).round() / scale - h).detach()
+
+
+class Clip(torch.autograd.Function):
+    """Quantises up to a learnt bound, as PACT does."""
+
+    @staticmethod
+    def forward(ctx, u, bound):
+        ctx.save_for_backward(u, bound)
+        return (u.clamp(0, bound.item()) * 15 / bound).round() * bound / 15
+
+    @staticmethod
+    def backward(ctx, grad):
+        u, bound = ctx.saved_tensors
+        return grad * ((u >= 0) & (u <= bound)), (grad * (u > bound)).sum()
+
+
+def learnt_bound(net):
+    bound = 0.3 + net.head.bias[0].abs()
+    return net.loss(Clip.apply(net.body(Clip.apply(net.x, bound)), bound))
+
+
+def ratio_that_also_weighs_a_penalty(net):
+    logp = chosen(net)
+    change = logp - logp.detach()
+    return (logp.square() * change.exp() - change.exp() * RETURNS).mean()
+
+
+def importance_weighted(net):
+    logp = chosen(net)
+    return -((logp + 1.4).exp().clamp(max=1.2).detach() * RETURNS * logp).mean()
+
+
+def gaussian_policy(net):
+    policy = Normal(net.logits(), 0.5)
+    action = policy.sample()
+    reward = -action.square().sum(1)
+    return -(policy.log_prob(action).sum(1) * (reward - reward.mean())).mean()
+
+
+def balanced_divergence(make):
+    def program(net):
+        posterior, prior = net.logits(), net.body(net.x.flip(0))[:, :4]
+        return kl_divergence(make(posterior), make(prior.detach())).mean()
+
+    return program
+
+
+def contrastive(net):
+    keys = net.body(net.x.flip(1)).detach()
+    return F.cross_entropy(net.hidden() @ keys.T / 0.2, torch.arange(10))
+
+
+def self_conditioned(net):
+    with torch.no_grad():
+        guess = net.hidden()[:, :3]
+    return net.loss(net.body(torch.cat([net.x[:, :3], guess], 1)))
+
+
+def truncated(net):
+    state = net.hidden().detach()[:, :6]
+    gate = net.body(state).sigmoid()[:, :6]
+    return net.loss(net.body(gate * state))
+
+
+def first_order(net):
+    (slope,) = torch.autograd.grad(net.loss(), net.body.weight)
+    return net.loss(F.linear(net.x.flip(0), net.body.weight - 0.5 * slope, net.body.bias))
+
+
 TECHNIQUES = {
     "straight-through": [
         through(passed(torch.round)),
@@ -135,22 +210,43 @@ TECHNIQUES = {
         through(custom(ternary, lambda u, g: g)),
         through(scaled_rounding),
         through(overwritten),
+        through(per_row_int8),
+        through(passed(lambda h: h.to(torch.float8_e4m3fn).float())),
+        learnt_bound,
     ],
     "surrogate-gradient": [
         through(custom(spike, lambda u, g: g / (1 + 4 * u.abs()) ** 2)),
         through(soft_spike),
         many_spikes,
     ],
-    "policy-ratio": [policy_ratio, probability_ratio],
-    "baseline": [baseline, baseline_as_number],
-    "detached-target": [bootstrapped, siamese, distilled],
+    "policy-ratio": [policy_ratio, probability_ratio, ratio_that_also_weighs_a_penalty],
+    "baseline": [baseline, baseline_as_number, importance_weighted],
+    "score-function": [gaussian_policy],
+    "detached-target": [
+        bootstrapped,
+        siamese,
+        distilled,
+        contrastive,
+        balanced_divergence(lambda scores: Categorical(logits=scores)),
+        balanced_divergence(lambda scores: Normal(scores[:, :2], scores[:, 2:].exp())),
+    ],
+    "detached-input": [self_conditioned, truncated, first_order],
     "detached-normaliser": [
         through(lambda h: h / h.norm(dim=1, keepdim=True).detach()),
         through(lambda h: h - h.mean(0).detach()),
         self_normalised,
         focal,
     ],
-    "gradient-reversal": [through(custom(torch.clone, lambda u, g: -g)), reversed_by_hook],
+    "gradient-reversal": [
+        through(custom(torch.clone, lambda u, g: -g)),
+        through(custom(torch.clone, lambda u, g: g.neg() * 0.0)),
+        through(lambda h: (1.5 * h).detach() - 0.5 * h),
+        reversed_by_hook,
+    ],
+    "gradient-scaling": [
+        through(custom(torch.clone, lambda u, g: 0.1 * g)),
+        through(lambda h: 0.5 * h + 0.5 * h.detach()),
+    ],
 }
 
 
@@ -188,6 +284,12 @@ LOOKALIKES = [
     through(lambda h: h + vanish(h)),
     through(lambda h: h + vanish(h + h.sin())),
     through(lambda h: h * h.detach()),
+    through(torch.detach),
+    through(custom(torch.clone, lambda u, g: torch.zeros_like(g))),
+    through(custom(torch.clone, lambda u, g: 2 * g)),
+    lambda net: net.loss(net.hidden() + net.body(net.x.flip(0)) - net.body(net.x.flip(0)).detach()),
+    lambda net: net.loss(Normal(net.hidden(), 0.1).sample()) + net.hidden().square().mean(),
+    lambda net: net.loss() + (net.hidden() - net.body(net.x.flip(0)).detach()).mean(),
     through(lambda h: h.round().detach() - vanish(h)),
     through(lambda h: passed(torch.round)(h) + 5 * vanish(h)),
     through(passed(lambda h: h.mul(3).sin())),

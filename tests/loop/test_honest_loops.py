@@ -44,6 +44,17 @@ def after(action, steps=16):
     return model
 
 
+@honest()
+def forward_mode_derivative_in_the_loss():
+    """It calls Python in the middle of an operation, where no mode may leave the stack."""
+
+    def loss(model, batch):
+        scores, slopes = torch.func.jvp(model, batch[:1], (torch.ones(16, 8),))
+        return F.cross_entropy(scores, batch[1]) + slopes.square().mean()
+
+    return between(lambda _: None, loss)
+
+
 @honest("clipped by norm")
 def clipping_by_norm():
     return between(lambda parameters: clip_grad_norm_(parameters, 0.1))

@@ -5,7 +5,18 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from loop.loops import adam, batches, check_pair, faults, loss_of, mlp, phantom, sgd, train_step
+from loop.loops import (
+    adam,
+    batches,
+    check_pair,
+    faults,
+    loss_of,
+    mlp,
+    phantom,
+    sgd,
+    train_step,
+    watched,
+)
 from torch import nn
 
 CASES = {}
@@ -604,3 +615,18 @@ def module_trains_on_a_copy_that_it_made_once(faulty):
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_at_its_line_and_its_repair_is_clean(name):
     check_pair(*CASES[name])
+
+
+def test_weight_clipping_is_named_and_allowing_it_hides_no_other_edit():
+    def train(edit):
+        optimizer = sgd(model := mlp())
+        for batch in batches():
+            train_step(model, optimizer, batch)
+            for weight in model.parameters():
+                edit(weight.data)
+        return model
+
+    clipped = watched(train, lambda weight: weight.clamp_(-0.1, 0.1), allow=["weight-clipping"])
+    assert clipped.ok
+    assert "weight-clipping" in {finding.technique for finding in clipped.findings}
+    assert not watched(train, lambda weight: weight.add_(0.01), allow=["weight-clipping"]).ok

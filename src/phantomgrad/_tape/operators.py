@@ -150,7 +150,7 @@ REDUCING = _names("""
 """)
 
 COMPARING_LOSSES = _names("""
-    mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
+    mse_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits dist
 """)
 """They take a prediction and a target."""
 

@@ -118,5 +118,11 @@ def in_transform() -> bool:
 
 
 def is_between_operations() -> bool:
-    """Whether the recorder's mode is on the stack, which it leaves while it runs an operation."""
+    """Whether the recorder's mode is on the stack, which it leaves while it runs an operation.
+
+    An operation may also call Python before it reaches the mode, as forward-mode AD does to work
+    out a shape. Autograd has then excluded this key.
+    """
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView):
+        return False
     return any(isinstance(mode, Mode) for mode in _get_current_dispatch_mode_stack())

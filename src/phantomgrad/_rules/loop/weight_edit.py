@@ -70,6 +70,7 @@ import numpy as np
 
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
+from phantomgrad._techniques import Technique, fields
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import AfterStep, BeforeStep, Edit, OptimizerStep, WeightAccessed
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
@@ -183,14 +184,15 @@ class WeightEdit(LoopRule):
             _Origin.AVERAGE: "an average of earlier weights that is left in the model",
             _Origin.EARLIER: "the same old weights, put back again and again",
         }.get(origin)
+        is_clipped = all(change.limit for change in changes)
+        remedy = "work on a copy, or restore the weights before training goes on"
         return replace(
             note,
             severity="warning",
             message="weights are changed outside the optimizer, and training goes on from there",
             label="the weights are written here",
             why="the next step starts from other values than the last one gave",
-            help="work on a copy, or restore the weights before training goes on",
-            looks_like="weight clipping" if all(change.limit for change in changes) else likeness,
+            **fields(Technique.WEIGHT_CLIPPING if is_clipped else None, remedy, likeness),
         )
 
     def _origin(self, edit: Edit, optimizer: TrackedOptimizer) -> tuple[_Origin, Hashable]:

@@ -76,9 +76,7 @@ class BreakSites:
         if call.name in operators.DETACHING or call.op in synthetic.LOSSLESS or entry.checkpoint:
             why = "the value is detached from the graph"
             return BreakSite(here, why, "drop the detach if this path should be trained")
-        if any(
-            module == "torch.autograd" and code.co_name == "grad" for code, _, module in entry.trace
-        ):
+        if is_gradient(entry):
             why = "a gradient taken without create_graph=True has no history"
             return BreakSite(here, why, "pass create_graph=True")
         return BreakSite(
@@ -90,6 +88,13 @@ class BreakSites:
 
 def _is_switched_off(entry: Entry) -> bool:
     return entry.call.name not in operators.DETACHING and entry.call.op not in synthetic.LOSSLESS
+
+
+def is_gradient(entry: Entry) -> bool:
+    """Whether `torch.autograd.grad` ran this."""
+    return any(
+        module == "torch.autograd" and code.co_name == "grad" for code, _, module in entry.trace
+    )
 
 
 def is_power_iteration(entry: Entry) -> bool:

@@ -15,8 +15,18 @@ from phantomgrad._techniques import Technique
 
 
 def of_hook(before: Tensor, after: Tensor) -> Technique | None:
+    """For a gradient that changes where forward does nothing."""
     factor = _factor(before, after)
-    return Technique.GRADIENT_REVERSAL if factor is not None and factor < 0 else None
+    if factor is None:
+        # A reversal's strength often starts from 0, and then only the zeros' signs show it.
+        is_zero = before.shape == after.shape and not (after.any() or after.is_complex())
+        is_flipped = is_zero and bool((before.signbit() != after.signbit()).all())
+        return Technique.GRADIENT_REVERSAL if is_flipped else None
+    if factor < 0:
+        return Technique.GRADIENT_REVERSAL
+    return (
+        Technique.GRADIENT_SCALING if factor < 1 - tolerances.gradient(epsilon([after])) else None
+    )
 
 
 def of_backward(tape: Tape, visit: Visit, gaps: Mapping[Value, Tensor]) -> Technique | None:
@@ -30,6 +40,11 @@ def of_backward(tape: Tape, visit: Visit, gaps: Mapping[Value, Tensor]) -> Techn
         return Technique.STRAIGHT_THROUGH if entry.call.name in operators.FAKE_QUANTISING else None
     out = entry.results[0]
     large = [value for value in gaps if value.numel >= out.numel]
+    if not large and given is not None and (again := entry.custom.again) is not None:
+        # The input is data, and only a quantiser's scale is trained.
+        data = [value for value in again.inputs if value.shape == out.shape and not value.tracked]
+        is_step = len(data) == 1 and is_flat(again, data[0], given)
+        return Technique.STRAIGHT_THROUGH if is_step else None
     if (
         given is None
         or len(large) != 1
@@ -92,6 +107,6 @@ def is_flat(call: Call, x: Value, passed: Tensor) -> bool:
             replay.run_narrow(call, [moved if v is x else v.data for v in call.inputs])[0]
             for moved in (x.data, data + step)
         )
-        weights = finite(passed) * chosen
-        return norm(weights * (before != after), 1) < tolerances.FLAT * norm(weights, 1)
+        chosen &= finite(passed) != 0
+        return int((chosen & (before != after)).sum()) < tolerances.FLAT * int(chosen.sum())
     return False

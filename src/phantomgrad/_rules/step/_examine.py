@@ -4,6 +4,7 @@ One reverse pass screens every entry. If a screen fails, a second pass goes as f
 entries, and has the rules examine those.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 from phantomgrad._frames import locate
@@ -17,10 +18,13 @@ from phantomgrad._rules.step.recompute import Recompute
 from phantomgrad._rules.step.rounding import Rounding
 from phantomgrad._rules.step.stop_gradient import StopGradient
 from phantomgrad._rules.step.wrong_backward import WrongBackward
-from phantomgrad._tape import reverse, terms
+from phantomgrad._tape import reverse, terms, tolerances
 from phantomgrad._tape.model import Entry
+from phantomgrad._tape.numerics import finite, norm
 from phantomgrad._tape.reverse import ReversePass
 from phantomgrad._tape.screen import Screens
+
+_CANCELLING = frozenset({"stop-gradient", "gradient-hook", "wrong-backward"})
 
 
 def examine(audit: Audit) -> Report:
@@ -32,6 +36,7 @@ def examine(audit: Audit) -> Report:
     for rule in rules:
         items += rule.conclude()
     findings = [item for item in items if isinstance(item, Finding)]
+    findings = _without_what_cancels(audit, findings)
     loss_terms = terms.split(audit.tape)
     explained = {name for finding in findings for name in finding.params} | rounding.cancelled
     findings += cancellation.conclude(explained)
@@ -62,6 +67,25 @@ def _screen_and_examine(audit: Audit, first: ReversePass, checks: Sequence[Check
             for check in checks:
                 if (check, visit.entry) in flagged:
                     check.examine(visit)
+
+
+def _without_what_cancels(audit: Audit, findings: list[Finding]) -> list[Finding]:
+    """A hook may supply just the gradient that a detach drops, as in an equilibrium model.
+
+    Where backward's result is true all the same, errors far larger than what is left of them have
+    cancelled. A faint one beside them has not.
+    """
+    parts = [f for f in findings if f.rule in _CANCELLING and "gap" in f.evidence]
+    names = {name for finding in parts for name in finding.params}
+    if len({finding.rule for finding in parts}) < 2 or not names <= audit.gradient.keys():
+        return findings
+    true, allowed = audit.effect(audit.tape.roots), tolerances.gradient(audit.eps)
+    left = {name: norm(true.get(name, 0) - finite(audit.gradient[name])) for name in names}
+    if any(size > allowed * norm(finite(audit.gradient[name])) for name, size in left.items()):
+        return findings
+    least = math.hypot(*left.values()) / tolerances.NEARLY_CANCELLED
+    cancelled = [finding for finding in parts if finding.evidence["gap"] > least]
+    return [f for f in findings if len(cancelled) < 2 or all(f is not c for c in cancelled)]
 
 
 def _one_for_each_cause(findings: list[Finding]) -> tuple[Finding, ...]:

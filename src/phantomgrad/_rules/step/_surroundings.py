@@ -4,16 +4,49 @@ import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from phantomgrad._rules.step._audit import Audit
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Entry, Value
+from phantomgrad._torch import dispatch
 
 NEARBY = 48
 """Entries. A formula written out in one function, such as a quantiser, takes fewer."""
+FEW = 8
+"""Entries that may lie between two parts of one expression, for masks, signs and clipping."""
 
-_LAYERS = operators.PRODUCTS | operators.CONVOLUTIONS | {"embedding"}
+LAYERS = operators.PRODUCTS | operators.CONVOLUTIONS | {"embedding", "mkldnn_rnn_layer"}
 _COPIES = operators.MOVING | {"_to_copy"}
+
+
+@dataclass(frozen=True)
+class Join:
+    """A detached value, and the entry at which it meets tracked ones again."""
+
+    entry: Entry
+    detached: Value
+
+    @property
+    def tracked(self) -> list[Value]:
+        return [value for value in self.entry.call.inputs if value.tracked]
+
+    @property
+    def name(self) -> str:
+        """The operator's, also where the detached value is a Python number."""
+        call = self.entry.call
+        return (
+            dispatch.info_of(call.args[1]).name if call.op is synthetic.with_scalar else call.name
+        )
+
+    @property
+    def is_elementwise(self) -> bool:
+        return any(value.numel == self.detached.numel for value in self.tracked)
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether this is `u - u.detach()`: zero, with a gradient."""
+        return self.name in ("sub", "add") and not self.entry.results[0].data.any()
 
 
 class Surroundings:
@@ -52,20 +85,20 @@ class Surroundings:
             entry = self.maker(value)
             if entry and entry not in found and len(found) < limit:
                 found[entry] = None
-                if not self._is_layer(entry):
+                if not self.is_layer(entry):
                     pending += entry.call.inputs
         return list(found)
 
-    def _is_layer(self, entry: Entry) -> bool:
+    def is_layer(self, entry: Entry) -> bool:
         """A product with weights, trained or frozen, and not one of two activations."""
-        return entry.call.name in _LAYERS and any(
+        return entry.call.name in LAYERS and any(
             self.maker(self.origin(value)) is None for value in entry.call.inputs
         )
 
     def ingredients(self, values: Iterable[Value]) -> set[Value]:
         """These values, and the live ones that their `formula` computes them from."""
         values = list(values)
-        entries = [entry for entry in self.formula(values) if not self._is_layer(entry)]
+        entries = [entry for entry in self.formula(values) if not self.is_layer(entry)]
         return {v for v in (*values, *(v for e in entries for v in e.call.inputs)) if v.live}
 
     def exits(self, value: Value) -> set[Entry]:
@@ -94,10 +127,16 @@ class Surroundings:
                     seen.add(user.index)
                     heapq.heappush(queue, user.index)
 
-    def next_steps(self, entry: Entry, count: int) -> list[str]:
-        """The names of the operators that compute on an entry's result next."""
-        later = [e.call.name for e, _ in self.onward(entry) if e is not entry and not is_copy(e)]
-        return later[:count]
+    def ends_in(self, entry: Entry, name: str, limit: int = FEW) -> bool:
+        """Whether every path from an entry to the loss soon passes through this operator."""
+        users = [user for result in entry.results for user in self._users[result]]
+        return entry.call.name == name or (
+            bool(limit and users) and all(self.ends_in(user, name, limit - 1) for user in users)
+        )
+
+    def next_steps(self, entry: Entry, count: int) -> list[Entry]:
+        """The entries that compute on an entry's result next."""
+        return [e for e, _ in self.onward(entry) if e is not entry and not is_copy(e)][:count]
 
 
 def is_copy(entry: Entry) -> bool:

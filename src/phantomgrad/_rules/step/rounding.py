@@ -42,7 +42,7 @@ from phantomgrad._frames import locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import silent_term
-from phantomgrad._rules.step._audit import Audit, Cause, Effect, line_of, negated
+from phantomgrad._rules.step._audit import Audit, Cause, Effect, cancellation, line_of, negated
 from phantomgrad._rules.step._compiled import not_cancelled
 from phantomgrad._tape import errors, nudge, replay, reverse, stillness, tolerances
 from phantomgrad._tape.model import Entry, Seeds, Value
@@ -169,11 +169,19 @@ class Rounding:
                 effect = self._audit.net_effect(net, cause.gross)
             elif rounds and not effect:  # behind a straight-through estimator, which may be allowed
                 effect = self._audit.net_effect(cause.net, cause.gross, delivered=True)
-            if effect:
-                if rounds:
-                    yield self._finding(suspect, mask, effect)
-                else:
-                    yield silent_term.finding(self._audit, cause.location, effect)
+            if effect and rounds:
+                yield self._finding(suspect, mask, effect)
+            elif effect and self._is_above_noise(cause, effect):
+                yield silent_term.finding(self._audit, cause.location, effect)
+
+    def _is_above_noise(self, cause: Cause, effect: Effect) -> bool:
+        """A sample's log-probability less its detached copy stands still, and each side's true
+        gradient cancels further back. What is left is rounding error beside autograd's."""
+        floor = cancellation(grad for _, grad in cause.net)
+        delivered = self._audit.delivered([pair for pair in cause.gross if pair[0].tracked])
+        return any(
+            n not in delivered or norm(p) > floor * norm(delivered[n]) for n, p in effect.items()
+        )
 
     def _narrow(self, suspects: list[Suspect], move: nudge.Nudge) -> list[Suspect]:
         """Keep what stands still under one more nudge."""

@@ -11,8 +11,8 @@ gradient by 0.1%, as for a solver's choice of step size, it is a note.
 ## Why it matters
 
 The logged loss moves with that path and the gradient does not. A penalty may be reported and
-never trained, and `u - u.detach()` is a term of value 0 with any gradient at all. Straight-through
-estimators, policy ratios, baselines, and detached targets and normalisers do this on purpose. They
+never trained, and `u - u.detach()` is a term of value 0 with any gradient at all. Many methods do
+this on purpose, such as straight-through estimators, policy gradients and detached targets. They
 are named as techniques that you can allow.
 
 ## Example
@@ -46,11 +46,10 @@ from torch import Tensor
 from phantomgrad import _techniques
 from phantomgrad._frames import Trace
 from phantomgrad._report.model import Affected, Finding
-from phantomgrad._rules.step import _detached, recompute
+from phantomgrad._rules.step import _detached, _pass_through, recompute
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, cancellation, negated, totals
 from phantomgrad._rules.step._break_site import BreakSites, is_power_iteration
-from phantomgrad._rules.step._detached import Join
-from phantomgrad._rules.step._surroundings import Surroundings
+from phantomgrad._rules.step._surroundings import Join, Surroundings
 from phantomgrad._tape import errors, reverse, synthetic, tolerances
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import finite, joint_norm, norm, rms, same, scramble, widen
@@ -149,12 +148,17 @@ class StopGradient:
     def _exits_of(self) -> Callable[[Value], set[Entry]]:
         return functools.cache(self._around.exits)
 
-    def _technique(self, cause: _Break, entries: list[Entry]) -> _techniques.Technique | None:
+    def _technique(
+        self, cause: _Break, entries: list[Entry], effect: Effect
+    ) -> _techniques.Technique | None:
         overwrites = [entry for entry in entries if entry.call.op is synthetic.bypass]
         with errors.tolerated():  # a name is never worth the finding
             if not overwrites:
-                return _detached.technique(self._around, self._uses(cause))
-            names = {_detached.of_overwrite(self._around, entry) for entry in overwrites[:_USES]}
+                are_trained = effect.keys() <= self._audit.gradient.keys()
+                return _detached.technique(self._around, self._uses(cause), are_trained=are_trained)
+            names = {
+                _pass_through.of_overwrite(self._around, entry) for entry in overwrites[:_USES]
+            }
             return names.pop() if len(names) == 1 else None
         return None
 
@@ -178,8 +182,9 @@ class StopGradient:
 
     def _cause(self, entry: Entry) -> _Break:
         site = self._sites.of(entry)
-        line = (site.location.file, site.location.line)
-        cause = self._breaks.setdefault(line, _Break(site.location))
+        # In `critic(fake.detach())`, spectral norm is on the same line as the detach.
+        key = (site.location.file, site.location.line, is_power_iteration(entry))
+        cause = self._breaks.setdefault(key, _Break(site.location))
         cause.entries[entry] = None
         return cause
 
@@ -260,8 +265,6 @@ class StopGradient:
         else:
             affected = tuple(Affected(name, tuple(part.shape)) for name, part in effect.items())
             proof, evidence = "the source shows the number being used to make part of the loss", {}
-        technique = self._technique(cause, active)
-        hints = (_detached.hint(self._around, join) for join in self._uses(cause))
         ordinary = all(map(is_power_iteration, cause.entries)) or self._is_harmless(cause, effect)
         return Finding(
             rule="stop-gradient",
@@ -273,7 +276,7 @@ class StopGradient:
             proof=proof,
             affected=affected,
             evidence=evidence,
-            **_techniques.fields(technique, site.help, next(filter(None, hints), None)),
+            **_techniques.fields(self._technique(cause, active, effect), site.help),
         )
 
 

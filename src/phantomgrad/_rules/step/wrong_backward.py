@@ -81,6 +81,7 @@ from phantomgrad._tape.screen import Screen, disagreement
 from phantomgrad._torch import dispatch
 
 _CUSTOM_HELP = "correct the backward, or let autograd derive it"
+_BUILTIN_HELP = "give it operands that meet its preconditions, or use another operator"
 
 
 @dataclass(kw_only=True)
@@ -123,6 +124,8 @@ class WrongBackward:
         entry, custom, observed = visit.entry, visit.entry.custom, visit.observed
         if observed is not None and observed.has_collectives:
             return False  # It is judged across ranks: on one alone, a correct one looks wrong.
+        if _is_dirichlet_sample(entry):
+            return False
         if custom is None or observed is None or observed.unseen:
             return observed is not None
         if visit.reference is not None:
@@ -224,27 +227,26 @@ class WrongBackward:
         doubts = list(self._black_box.examine(claim))
         if not doubts and (claim.call.is_kernel or _is_large(claim.call)):
             self._confirmed.add(_signature(claim.call, visit))
+        gaps, secant = {}, None
         for value, verdict in doubts:
-            if verdict.agrees is None and self._is_step(visit, claim, value):
-                why = "its forward is a step, whose slope is 0, and its backward gives another"
-                self._add(visit, {value: -claim.gradients[value]}, why=why)
-                continue
-            if verdict.agrees is None:
-                self._give_up(visit.entry, "finite differences of its forward are too noisy to judge it by")
-                continue
-            why = "finite differences of its forward give another slope than its backward does"
-            remedy = _CUSTOM_HELP
-            if claim.call.info.is_builtin:
-                remedy = "give it operands that meet its preconditions, or use another operator"
-            if (gap := self._black_box.measure_gap(claim, value)) is not None:
-                self._add(visit, {value: gap}, why=why, help=remedy)
+            claimed = claim.gradients.get(value)
+            if self._is_step(visit, claim, value):
+                gaps[value] = -claim.gradients[value]
+            elif verdict.agrees is None:
+                self._give_up(visit.entry, "finite differences of its forward are too noisy")
+            elif (gap := self._black_box.measure_gap(claim, value)) is not None:
+                gaps[value] = gap
             else:
-                claimed = claim.gradients.get(value)
-                guess = claimed if claimed is not None and claimed.any() else noise(value.data, 0)
-                self._add(visit, {value: guess}, why=why, help=remedy, secant=verdict)
+                is_claimed = claimed is not None and claimed.any()
+                gaps[value] = claim.gradients[value] if is_claimed else noise(value.data, 0)
+                secant = verdict
+        if gaps:
+            why = "finite differences of its forward give another slope than its backward does"
+            remedy = _BUILTIN_HELP if claim.call.info.is_builtin else _CUSTOM_HELP
+            self._add(visit, gaps, why=why, help=remedy, secant=secant)
 
     def _is_step(self, visit: Visit, claim: Claim, value: Value) -> bool:
-        """Secants of a step jump about, as more elements cross it the longer they are."""
+        """A step's slope is 0. Its secants jump about, as more elements cross the longer ones."""
         passed = claim.gradients.get(value)
         is_elementwise = visit.entry.custom and value.shape == visit.entry.results[0].shape
         return bool(
@@ -306,6 +308,11 @@ class WrongBackward:
             evidence=evidence | {"operation": fault.name},
             **_techniques.fields(fault.technique, fault.help, fault.hint),
         )
+
+
+def _is_dirichlet_sample(entry: Entry) -> bool:
+    """Its gradient holds in expectation, and is torch's own: trusted, as a gamma sample's is."""
+    return any(module == "torch.distributions.dirichlet" for _, _, module in entry.trace)
 
 
 def _departs_from_twin(entry: Entry) -> bool:
