@@ -68,10 +68,15 @@ class Summand(NamedTuple):
     """An expression's part in a sum."""
 
     whole: ast.AST
-    """The outermost arithmetic around it, or the `+=` that this goes into."""
+    """The outermost arithmetic around it, or the `+=` or `sum(...)` that this goes into."""
     factor: float
     is_exact: bool
     """False if variables multiply it too."""
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether running it again adds to the same sum, and does not make a new one."""
+        return not isinstance(self.whole, ast.BinOp)
 
 
 def sum_around(site: Site) -> Summand | None:
@@ -81,6 +86,10 @@ def sum_around(site: Site) -> Summand | None:
     for node, parent in itertools.pairwise(reversed(path)):
         if isinstance(parent, ast.AugAssign) and isinstance(parent.op, ast.Add):
             whole = parent
+        if isinstance(parent, ast.GeneratorExp | ast.ListComp) and node is parent.elt:
+            match path[path.index(parent) - 1]:
+                case ast.Call(func=ast.Name(id="sum")) as call:
+                    whole = call
         if not isinstance(parent, ast.BinOp):
             break
         other = parent.left if node is parent.right else parent.right

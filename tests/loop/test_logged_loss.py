@@ -132,6 +132,76 @@ def last_microbatch_alone_is_divided_and_python_sums_the_log(faulty):
     return accumulate(each)
 
 
+def with_two_terms(each, *, steps=4, finish=lambda kept: None):
+    """`each(task, penalty)` calls backward, and gives something to keep until the end."""
+    optimizer, kept = sgd(model := mlp()), []
+    for batch in batches(steps):
+        optimizer.zero_grad()
+        kept.append(each(loss_of(model, batch), penalty_of(model)))
+        optimizer.step()
+    finish(kept)
+    return model
+
+
+@fault("log-mismatch", "0.weight")
+def total_that_is_read_only_when_the_epoch_ends(faulty):
+    def each(task, penalty):
+        total = task + 0.1 * penalty  # culprit
+        (task if faulty else total).backward()
+        return total.detach()
+
+    return with_two_terms(each, steps=8, finish=lambda kept: sum(kept).item())
+
+
+@fault("log-mismatch", "0.weight")
+def total_that_python_sums_from_a_list(faulty):
+    def each(*parts):
+        (parts[0] if faulty else sum(parts)).backward()
+        return sum(part.item() for part in parts)  # culprit
+
+    return with_two_terms(each)
+
+
+@fault("log-mismatch", "0.weight")
+def bonus_with_the_other_sign(faulty):
+    def each(task, bonus):
+        (task + (0.1 if faulty else -0.1) * bonus).backward()  # culprit
+        return (task - 0.1 * bonus).item()
+
+    return with_two_terms(each)
+
+
+@fault("log-mismatch", "0.weight")
+def part_differentiated_before_its_total(faulty):
+    def each(task, penalty):
+        penalty.backward(retain_graph=True)
+        (task + penalty if faulty else task).backward()  # culprit
+        return (task + penalty).item()
+
+    return with_two_terms(each)
+
+
+@fault("log-mismatch", "0.weight")
+def backward_outside_the_inner_loop(faulty):
+    def each(loss, place, total):
+        if place == 2 or not faulty:
+            loss.backward()  # culprit
+        return total + loss.detach()
+
+    return accumulate(each, finish=float)
+
+
+@fault("log-mismatch", "0.weight")
+def backward_only_where_the_window_ends(faulty):
+    def each(loss, place, _total):
+        share = loss / 3
+        if place == 2 or not faulty:
+            share.backward()  # culprit
+        return share.item()
+
+    return accumulate(each)
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_found_and_its_repair_is_clean(name):
     check_pair(*FAULTS[name])
@@ -197,6 +267,23 @@ def one_running_total_for_training_and_validation():
     return model
 
 
+def worst_of_three_candidates():
+    def each(loss, place, _total):
+        loss.item()
+        if place == 2:
+            loss.backward()
+
+    return accumulate(each)
+
+
+def sum_that_is_never_logged():
+    def each(task, penalty):
+        task.backward()
+        return task.item(), task + penalty
+
+    return with_two_terms(each)
+
+
 @pytest.mark.parametrize(
     "train",
     [
@@ -206,6 +293,8 @@ def one_running_total_for_training_and_validation():
         parts_metrics_and_a_validation_gap,
         two_losses_trained_in_turn_and_logged_together,
         one_running_total_for_training_and_validation,
+        worst_of_three_candidates,
+        sum_that_is_never_logged,
     ],
 )
 def test_ordinary_logging_is_silent(train):
@@ -223,6 +312,17 @@ def logging(choose):
     return model
 
 
+@pytest.mark.parametrize("other", [lambda a, b: a + 0.1 * b, lambda a, b: a - b])
+def test_a_total_with_other_coefficients_is_a_note_and_proves_nothing(other):
+    def each(task, penalty):
+        (task + penalty).backward()
+        return other(task, penalty).item()
+
+    report = watched(with_two_terms, each)
+    assert [(f.rule, f.severity) for f in report.findings] == [("log-mismatch", "note")]
+    assert report.coverage["log"] == 0
+
+
 def test_the_link_is_proved_where_every_term_is_logged():
     whole = watched(logging, lambda _, total: total.item())
     assert (whole.coverage["log"], {term.logged for term in whole.terms}) == (1, {True})
@@ -234,3 +334,5 @@ def test_the_link_is_proved_where_every_term_is_logged():
 
     nothing = watched(logging, lambda *_: None)
     assert (nothing.coverage["log"], {term.logged for term in nothing.terms}) == (0, {None})
+    assert "No findings in what was checked" in str(nothing)
+    assert "No findings (" in str(whole)

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import warnings
 
 import pytest
@@ -130,9 +131,9 @@ def moment_cleared_after_each_step(faulty):
 def moment_scaled_late_and_seldom(faulty):
     def scale(step):
         if faulty and step % 10 == 9:
-            optimizer.state[model[2].weight]["exp_avg_sq"].mul_(100)
+            optimizer.state[model[2].weight]["exp_avg_sq"].mul_(100)  # culprit
 
-    return fit(model := mlp(), optimizer := adam(model), 24, scale)
+    return fit(model := mlp(), optimizer := adam(model), 34, scale)
 
 
 @fault("optimizer-state", "0.weight")
@@ -188,6 +189,24 @@ def test_state_swapped_in_a_checkpoint_of_an_earlier_run(parameters):
     torch.manual_seed(0)
     saved = checkpoint(parameters)
     check_pair(lambda faulty: resume(saved, faulty, parameters), "optimizer-state", "text.weight")
+
+
+@fault("optimizer-state", "text.weight")
+def moments_loaded_without_their_count(faulty):
+    saved = checkpoint()
+    for state in saved[1]["state"].values():
+        state["step"] *= not faulty
+    return resume(saved, False)
+
+
+def test_the_count_of_a_frozen_weight_may_stand_still():
+    def train():
+        def freeze(step):
+            model[0].requires_grad_(step < 2)
+
+        return fit(model := mlp(), adam(model), between=freeze)
+
+    assert watched(train, every=1).findings == ()
 
 
 def test_state_that_is_offloaded_or_emptied_once_is_no_finding():
@@ -257,6 +276,56 @@ def momentum_that_is_the_gradient_itself(faulty):
     return model
 
 
+@fault("optimizer-state", "0.weight")
+def momentum_that_is_never_stored(faulty):
+    def direction(p, state):
+        momentum = state.setdefault("momentum", torch.zeros_like(p))
+        return (momentum.lerp if faulty else momentum.lerp_)(p.grad, 0.1)
+
+    return fit(model := mlp(), Own(model, direction))
+
+
+@fault("wrong-update", "0.weight")
+def step_that_fills_its_state_and_moves_nothing(faulty):
+    def direction(p, state):
+        momentum = state.setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.1)
+        return None if faulty else momentum
+
+    return fit(model := mlp(), Own(model, direction))
+
+
+@fault("wrong-update", "2.weight")
+def flat_gradient_read_from_the_wrong_offset(faulty):
+    def direction(p, _):
+        weights = list(model.parameters())
+        flat = nn.utils.parameters_to_vector(w.grad for w in weights)
+        before = itertools.takewhile(lambda w: w is not p, weights)
+        return flat[0 if faulty else sum(w.numel() for w in before) :][: p.numel()].view_as(p)
+
+    return fit(model := mlp(), Own(model, direction), steps=20)
+
+
+@fault("wrong-update", "0.weight")
+def listed_twice_in_an_optimizer_of_ones_own(faulty):
+    optimizer = Own(model := mlp(), lambda p, _: p.grad)
+    optimizer.param_groups[0]["params"] += [model[0].weight] * faulty
+    return fit(model, optimizer, steps=3)
+
+
+@fault("master-weights", "0.weight")
+def checkpoint_loaded_after_the_optimizer_took_its_masters(faulty):
+    def direction(p, state):
+        p.copy_(state["master"].sub_(p.grad, alpha=0.1))
+
+    model, pretrained = mlp().bfloat16(), mlp()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    optimizer = Own(model, direction)
+    for p, loaded in zip(model.parameters(), pretrained.parameters(), strict=True):
+        optimizer.state[p]["master"] = (p if faulty else loaded).detach().float()
+    model.load_state_dict(pretrained.state_dict())
+    return fit(model, optimizer, steps=3)
+
+
 def lion(p, state):
     momentum = state.setdefault("momentum", torch.zeros_like(p))
     direction = momentum.lerp(p.grad, 0.1).sign()
@@ -275,9 +344,21 @@ def orthogonalised(p, _):
     return (left @ right).view_as(p)
 
 
+def anchored(p, state):
+    """Its anchor is zeros for a weight that starts there, and its spare is never read."""
+    state.setdefault("spare", torch.zeros_like(p))
+    return p.grad + 0.1 * (p - state.setdefault("anchor", p.clone()))
+
+
 @pytest.mark.parametrize(
     "direction",
-    [lion, every_third_step, orthogonalised, lambda p, _: torch.tensor(p.grad.numpy() * 2)],
+    [
+        anchored,
+        lion,
+        every_third_step,
+        orthogonalised,
+        lambda p, _: torch.tensor(p.grad.numpy() * 2),
+    ],
 )
 def test_an_optimizer_of_ones_own_is_proved(direction):
     report = watched(lambda: fit(model := mlp(), Own(model, direction), steps=16))
@@ -328,6 +409,37 @@ def test_opacus_is_named_and_hides_no_phantom():
     assert {finding.technique for finding in alarms(report)} == {"per-sample-clipping"}
     assert report.complete
     assert [finding.rule for finding in alarms(planted)] == ["rounding"]
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "Adagrad", "SGD"])
+def test_a_sparse_step_is_proved(name):
+    def train():
+        table = nn.Embedding(500, 8, sparse=True)
+        optimizer = getattr(torch.optim, name)(table.parameters(), lr=0.1)
+        for tokens in torch.randint(500, (4, 32)):
+            optimizer.zero_grad()
+            table(tokens).square().mean().backward()
+            optimizer.step()
+        return table
+
+    with warnings.catch_warnings(action="ignore"):
+        assert_proved(watched(train), "update")
+
+
+def test_lbfgs_is_proved():
+    def train():
+        def closure():
+            optimizer.zero_grad()
+            (loss := loss_of(model, batch)).backward()
+            return loss
+
+        model, (batch,) = mlp(), batches(1)
+        optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+        for _ in range(4):
+            optimizer.step(closure)
+        return model
+
+    assert_proved(watched(train), "update")
 
 
 # No optimizer

@@ -130,7 +130,8 @@ def verdict(report: Results) -> str:
     if alarms:
         return "Found " + " and ".join(count(alarms[s], s) for s in SEVERITIES if alarms[s])
     clean = "No open findings" if report.findings else "No findings"
-    if report.complete:
+    unproved = {name for names in report.unproved.values() for name in names}
+    if report.complete and not unproved.difference(*(f.params for f in report.findings)):
         return clean
     return f"{clean} in what was checked" if report.ok else "Incomplete, and the audit is strict"
 

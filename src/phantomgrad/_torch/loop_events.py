@@ -133,6 +133,16 @@ class ModuleHooksBound:
 
 
 @dataclass(frozen=True)
+class Registering:
+    """A parameter or a submodule is about to be put into `module`."""
+
+    module: Module
+    name: str
+    value: Tensor | Module
+    frame: FrameType
+
+
+@dataclass(frozen=True)
 class TiesBroken:
     """Each of `ties` is some names that shared a parameter before this call, and do not now."""
 

@@ -21,6 +21,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
 from torch.nn import Module, Parameter
+from torch.nn.modules import module as modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -51,6 +52,8 @@ def listen(listener: Listener) -> None:
         _installed.enter_context(_TABLE)
         _installed.callback(_unhook_optimizers)
         _installed.enter_context(register_optimizer_step_pre_hook(_hook_optimizer))
+        _installed.enter_context(modules.register_module_parameter_registration_hook(_registering))
+        _installed.enter_context(modules.register_module_module_registration_hook(_registering))
     _set_listeners([*_listeners, listener])
 
 
@@ -190,6 +193,12 @@ def _replacing(to: Listener, frame: FrameType, run: Any, module: Any, /, *_: Any
     if broken := [tie for tie in before if tie not in after]:
         to.notify(events.TiesBroken(module, broken, capture(frame)))
     return result
+
+
+@uncompiled
+def _registering(module: Module, name: str, value: Tensor | Module | None) -> None:
+    if value is not None and not is_compiling() and _listener is not None:
+        _listener.notify(events.Registering(module, name, value, sys._getframe(1)))
 
 
 def _ties(module: Module) -> list[list[str]]:

@@ -46,6 +46,16 @@ class Origin:
     writer: Trace = ()
     """The last operation that wrote to it."""
     copies: tuple[Copy, ...] = ()
+    is_projected: bool = False
+    """Whether a product has mixed the elements of several gradients, as in L-BFGS."""
+
+
+def written_by(operation: Operation) -> list[Tensor]:
+    """The tensors that an operation has changed in place."""
+    if not operation.info.written:
+        return []
+    named = dispatch.named_arguments(operation.op, operation.args, operation.kwargs)
+    return tensors_in([named[name] for name in operation.info.written])
 
 
 class Flow:
@@ -67,10 +77,6 @@ class Flow:
             None,
         )
 
-    def forget(self, tensor: Tensor) -> None:
-        if (memory := memory_of(tensor)) is not None:
-            self._origins.pop(memory, None)
-
     def mark_gradient(self, parameter: TrackedParameter, gradient: Tensor) -> bool:
         """False if the gradient is not in dense memory, and cannot be followed."""
         old = self.origin(gradient)
@@ -85,8 +91,7 @@ class Flow:
         info, args = operation.info, operation.args
         if info.is_view or info.is_inplace_view or info.is_collective:
             return
-        named = dispatch.named_arguments(operation.op, args, operation.kwargs)
-        targets = tensors_in([named[name] for name in info.written]) or operation.outputs
+        targets = written_by(operation) or operation.outputs
         name, trace = info.name.removeprefix("_foreach_"), capture()
         noise = trace if info.is_builtin and info.may_draw else ()
         for place, target in enumerate(targets):
@@ -102,12 +107,15 @@ class Flow:
             is_norm = target.numel() == 1 and name not in _PROJECTIONS
             origins = [self.origin(t) for t in inputs if t.numel() == 1 or not is_norm]
             source = inputs[-1] if name in _COPIES and inputs else None
+            gradients = frozenset[TrackedParameter]().union(*(o.gradients for o in origins))
             result = Origin(
-                frozenset[TrackedParameter]().union(*(origin.gradients for origin in origins)),
+                gradients,
                 frozenset[TrackedParameter]().union(*(origin.weights for origin in origins)),
                 next(filter(None, (origin.noise for origin in origins)), noise),
                 trace,
                 self._copies_after(target, source),
+                any(origin.is_projected for origin in origins)
+                or (name in _PROJECTIONS and len(gradients) > 1),
             )
             self._set(target, result)
 

@@ -21,7 +21,10 @@ from phantomgrad._frames import Trace, capture
 from phantomgrad._torch.loop_nodes import Node, memory_of, next_number, number_of, unseen
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import Operation
+from phantomgrad._watch.parameters import TrackedParameter
 from phantomgrad._watch.snapshots import Snapshot
+
+Leaves = frozenset[TrackedParameter]
 
 _MOST_ELEMENTS = 64
 """A longer vector is data, and no list of losses."""
@@ -34,8 +37,8 @@ class Term:
     node: int
     """The number of its node in the graph."""
     trace: Trace
-    leaves: frozenset[int] | None = None
-    """The `id` of each leaf behind it, if it was added to another term."""
+    leaves: Leaves | None = None
+    """The parameters behind it, if it was added to another term."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +115,7 @@ def total(parts: Iterable[Sum], trace: Trace) -> Sum:
 class Scalars:
     """The `Sum` in each element of each small tensor."""
 
-    def __init__(self, leaves_of: Callable[[Node], frozenset[int] | None]) -> None:
+    def __init__(self, leaves_of: Callable[[Node], Leaves | None]) -> None:
         self._leaves_of = leaves_of
         self._made_at: dict[int, Trace] = {}
         """Where the latest scalars were computed, by the number of their node."""
@@ -132,7 +135,8 @@ class Scalars:
             self._write(tensor, sums := [Sum((Addend(term),))])
         return sums
 
-    def observe(self, operation: Operation) -> None:
+    def observe(self, operation: Operation) -> list[Sum]:
+        """Follow an operation. Gives the sums that it has made."""
         is_scalar = any(_memory(out) is not None and out.numel() == 1 for out in operation.outputs)
         if is_scalar and torch.is_grad_enabled() and any(t.requires_grad for t in operation.inputs):
             # Autograd has made the node by now, and has not yet put it on the result.
@@ -140,15 +144,16 @@ class Scalars:
             if len(self._made_at) > _MOST_ADDENDS:
                 del self._made_at[next(iter(self._made_at))]
         if operation.info.is_collective:
-            return  # Its result holds this rank's terms, and others that cannot be seen here.
+            return []  # Its result holds this rank's terms, and others that cannot be seen here.
         if operation.info.is_view or operation.info.is_inplace_view:
             # A scalar has to be known by its node before `detach` drops that.
             self.read(operation.args[0])
-            return
+            return []
         outputs = [output for output in operation.outputs if _memory(output) is not None]
         sums = self._result(operation) if len(outputs) == 1 else []
         for output in outputs:
             self._write(output, sums if len(sums) == output.numel() else [])
+        return sums
 
     def _result(self, operation: Operation) -> list[Sum]:
         name, args = operation.info.name, operation.args

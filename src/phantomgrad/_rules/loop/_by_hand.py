@@ -30,6 +30,7 @@ from phantomgrad._watch.events import (
 from phantomgrad._watch.flow import Flow, Origin
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
+from phantomgrad._watch.sites import CallSite
 from phantomgrad._watch.snapshots import Snapshot, take
 
 _NO_UPDATE = (
@@ -85,6 +86,8 @@ class ByHand(LoopRule):
         self._reached: WeakSet[TrackedParameter] = WeakSet()
         self._owed: WeakKeyDictionary[TrackedParameter, list[Snapshot]] = WeakKeyDictionary()
         """What has been delivered since each weight last moved."""
+        self._site: CallSite | None = None
+        """Where the latest pass was started."""
         self._has_seen_update = False
         self._traces = 0
 
@@ -92,6 +95,7 @@ class ByHand(LoopRule):
     def begin(self, event: BeforeBackward) -> None:
         done = event.backward
         self._close(done)
+        self._site = done.site
         if not (self.run.is_inspecting and (loose := self._loose(done))):
             return
         self._open = LoosePass(done, {p: Interval(take(tensor)) for p, tensor in alive(loose)})
@@ -137,8 +141,8 @@ class ByHand(LoopRule):
     @handles(StepEnded)
     def doubt(self, event: StepEnded) -> None:
         self._traces += self._open is not None
-        if event.is_by_hand and not self._has_seen_update and self._open is not None:
-            self.run.findings.skip(_NO_UPDATE, self._open.backward.location, key=_NO_UPDATE)
+        if event.is_by_hand and not self._has_seen_update and self._site is not None:
+            self.run.findings.skip(_NO_UPDATE, self._site.location, key=_NO_UPDATE)
 
     @handles(Closed)
     def end(self, _event: Closed) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from phantomgrad._frames import Trace
+from phantomgrad._watch import snapshots
 from phantomgrad._watch.flow import Origin
 from phantomgrad._watch.parameters import TrackedParameter
 from phantomgrad._watch.snapshots import Array, Snapshot
@@ -65,7 +66,10 @@ class Evidence:
     """Those that are more than weight decay and rounding."""
     traced: int = 0
     idle: int = 0
-    """The traced looks in which neither the weight nor any state was written."""
+    """The traced looks in which the weight was not written."""
+    first: Snapshot | None = None
+    """The weight at the first look. None once it has been seen to differ from that."""
+    is_projected: bool = False
     sums: list[Array] = field(default_factory=list)
     """Of minus the change times the gradient: as it is, and with weight decay taken out."""
     size: float = 0.0
@@ -78,9 +82,12 @@ class Evidence:
     def add(self, look: Look) -> None:
         weight, gradient = look.before.sample, look.gradient.sample
         change = (look.after.sample - weight) * (-1 if look.is_maximised else 1)
+        first = self.first if self.looks else look.before
+        self.first = first if snapshots.same(first, look.after) else None
         self.looks += 1
         if (origin := look.origin) is not None:
-            self.idle += not (origin.writer or look.is_kept or change.any())
+            self.idle += not origin.writer
+            self.is_projected |= origin.is_projected
             self.gradients |= origin.gradients | ({self.parameter} if look.is_kept else set())
             self.traced += bool(origin.writer and change.any())
             self.writer, self.noise = origin.writer or self.writer, origin.noise or self.noise
@@ -109,11 +116,13 @@ class Evidence:
     @property
     def is_coupled(self) -> bool:
         """Whether other gradients enter too, as in L-BFGS. Then only the whole need descend."""
-        return self.parameter in self.gradients and len(self.gradients) > 1
+        return self.parameter in self.gradients and self.is_projected
 
     def verdict(self) -> Verdict:
         if not self.moves:
-            return Verdict.STILL if self.idle >= FEWEST_LOOKS else Verdict.UNDECIDED
+            # An optimizer may save its gradients up, or wait for its moments to settle.
+            is_still = self.first is not None and self.idle >= ENOUGH_LOOKS
+            return Verdict.STILL if is_still else Verdict.UNDECIDED
         is_own, elements = self.parameter in self.gradients, np.count_nonzero(self.sums[0])
         # Strong agreement shows a path that was not dispatched, such as a compiled kernel.
         if self.best > (_LIKELY if is_own else _CERTAIN):

@@ -44,6 +44,19 @@ class Mismatch:
     """These two are changes."""
 
 
+def can_redo(kind: type[Optimizer] | None, weight: Tensor) -> bool:
+    """Whether this weight's step can be redone. `kind` is from `plain_step.torch_class`."""
+    gradient = gradient_of(weight)
+    is_small = weight.numel() <= _LARGEST_WHOLE and local(weight) is weight
+    return (
+        kind is not None
+        and gradient is not None
+        and not gradient.is_sparse
+        and (is_small or plain_step.elementwise_class(kind) is not None)
+        and all(snapshots.can_take(tensor) for tensor in (weight, gradient))
+    )
+
+
 class Redo:
     """One weight's step: made before it, `finish`ed after it, and compared when all can be read."""
 
@@ -55,17 +68,6 @@ class Redo:
         self._before = self._take({**state, WEIGHT: weight})
         self._gradient = self._take(gradient_of(weight))
         self._after: dict[str, Any] = {}
-
-    @staticmethod
-    def is_possible(kind: type[Optimizer], weight: Tensor) -> bool:
-        gradient = gradient_of(weight)
-        is_small = weight.numel() <= _LARGEST_WHOLE and local(weight) is weight
-        return (
-            gradient is not None
-            and not gradient.is_sparse
-            and (is_small or plain_step.elementwise_class(kind) is not None)
-            and all(snapshots.can_take(tensor) for tensor in (weight, gradient))
-        )
 
     def finish(self, state: Any, weight: Tensor) -> None:
         self._after = self._take({**state, WEIGHT: weight})

@@ -103,6 +103,7 @@ class Resume(LoopRule):
                 load.gradients.setdefault(parameter, []).extend(filter(None, [_sample(gradient)]))
         if not load.steps:
             self._report(load, self._by_name(step), "its `param_names` say so")
+            self.run.defer(functools.partial(self._check_counts, load))
             self.run.defer(functools.partial(self._compare_with_saves, load, list(self._saves)))
         load.steps += 1
         if load.steps == _STEPS:
@@ -127,6 +128,28 @@ class Resume(LoopRule):
         }
         is_permutation = len(set(owners.values())) == len(saved)
         return {p: owners[n] for p, n in saved.items() if is_permutation and owners[n] is not p}
+
+    def _check_counts(self, load: _Load) -> None:
+        uncounted = [
+            parameter
+            for parameter, held in load.held.items()
+            if "step" in held.state and not held.state["step"].norm and load.decays[parameter]
+            if any(snapshots.norm(held.state.get(key)) for key in _SECOND_MOMENTS)
+        ]
+        if uncounted:
+            self.run.findings.add_once(
+                Finding(
+                    rule="optimizer-state",
+                    severity="warning",
+                    location=locate(load.trace),
+                    step=load.step,
+                    message="moments are loaded without the step count that goes with them",
+                    label="after this, the count is 0 and the moments are not",
+                    why="the optimizer corrects them for a bias that they no longer have",
+                    help="save and restore `step` with the moments",
+                    affected=self.run.listed(uncounted),
+                )
+            )
 
     def _compare_with_saves(self, load: _Load, saves: list[list[_Held]]) -> None:
         by_weight = {held.keys[0]: parameter for parameter, held in load.held.items()}

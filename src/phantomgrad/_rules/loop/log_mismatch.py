@@ -7,13 +7,16 @@ In an audited step it is written as a sum of terms, and held against what `backw
 
 - the logged sum holds the whole trained loss and a further term, which has a graph and is reached
   by no backward pass;
+- a loop logs several losses, and only the last of them is differentiated;
+- a term has the other sign in the log, or goes through backward twice and is logged once;
 - the logged sum weighs the microbatches of a step otherwise than their gradient does;
 - a mean loss is divided twice by the number of microbatches, as when the loop and its framework
   each do it, so that the gradient is that of a fraction of the mean.
 
 It is ordinary to log one part of the loss, a metric, a perplexity, a rescaled copy, a moving
-average, or the sum of several losses that are each trained. The table of terms marks those that
-are trained and were not seen in any log.
+average, or the sum of several losses that are each trained. A total with other coefficients than
+the trained one is a note. The table of terms marks those that are trained and were not seen in any
+log.
 
 ## Why it matters
 
@@ -55,21 +58,21 @@ for x in torch.randn(5, 8, 4):
 ```
 """
 
-import ast
 import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from typing import NamedTuple
 from weakref import WeakSet
 
 from phantomgrad import _syntax
 from phantomgrad._frames import Trace, capture, locate, user_sites
-from phantomgrad._report.model import Affected, Finding, Location
-from phantomgrad._report.wording import number
-from phantomgrad._rules.loop import uneven_accumulation
-from phantomgrad._torch.loop_nodes import LEAF, Node, number_of
+from phantomgrad._report.model import Finding, Location
+from phantomgrad._report.wording import count, number
+from phantomgrad._rules.loop import _log_weights, uneven_accumulation
+from phantomgrad._rules.loop._log_weights import Weights, finding_at, multiple, place
+from phantomgrad._torch.loop_nodes import LEAF, Node, next_number, number_of
 from phantomgrad._watch import scalars
 from phantomgrad._watch.events import (
     BackwardPass,
@@ -82,12 +85,18 @@ from phantomgrad._watch.events import (
 )
 from phantomgrad._watch.graph import beneath
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
-from phantomgrad._watch.scalars import Addend, Factor, Scalars, Sum, Term
+from phantomgrad._watch.scalars import Addend, Factor, Leaves, Scalars, Sum, Term
 
-_TOLERANCE = 0.01
-"""Coefficients may have been rounded to bfloat16."""
 _MOST_WALKS, _MOST_LOGS = 32, 1024
 """In one step."""
+_MOST_WAITS = 128
+"""How many steps are traced to see whether a sum with an untrained term is ever logged."""
+
+
+class _Log(NamedTuple):
+    trace: Trace
+    sum: Sum
+    weights: Weights
 
 
 @dataclass
@@ -95,12 +104,13 @@ class _Step:
     """What was trained and logged, from a step's first backward pass to the next step's."""
 
     roots: dict[BackwardPass, Sum] = field(default_factory=dict)
-    windows: list[list[BackwardPass]] = field(default_factory=list)
-    """The microbatches that one update added up."""
+    updates: list[list[BackwardPass]] = field(default_factory=list)
+    """The passes that each optimizer applied."""
     logs: list[tuple[Trace, Sum]] = field(default_factory=list)
     nodes: set[int] = field(default_factory=set)
     """The numbers of all that the passes went through."""
-    has_ended: bool = False
+    end: int | None = None
+    """The number of the first node that was made after its update."""
 
 
 class LogMismatch(LoopRule):
@@ -109,14 +119,20 @@ class LogMismatch(LoopRule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._scalars = Scalars(self._leaves_of)
-        self._step, self._walks = _Step(), 0
+        self._step, self._walks, self._waits = _Step(), 0, _MOST_WAITS
+        self._sums: list[Sum] = []
+        """Those of several terms that this step has made, logged or not."""
         self._reached: WeakSet[Term] = WeakSet()
         self._trained_at: set[Location] = set()
         """The expressions whose terms have been trained in any step."""
+        self._skips: dict[Location, list[bool]] = defaultdict(list)
+        """For each line that calls backward, whether its first two steps passed over losses."""
 
     @handles(Operation)
     def follow(self, event: Operation) -> None:
-        self._scalars.observe(event)
+        made = self._scalars.observe(event)
+        if len(self._sums) < _MOST_LOGS:
+            self._sums += [part for part in made if len(part.addends) > 1]
 
     @handles(TensorRead)
     def note_log(self, event: TensorRead) -> None:
@@ -135,23 +151,34 @@ class LogMismatch(LoopRule):
             roots += [part.times(factor) for part in self._scalars.read(root) if factor]
         nodes = set(map(number_of, event.graph.nodes))
         self._reached.update(term for term in self._scalars.terms if term.node in nodes)
-        if self._step.has_ended:
-            # This step's forward pass may have logged already.
-            done, new = self._step, {a.term for root in roots for a in root.addends}
-            early = [log for log in done.logs if any(a.term in new for a in log[1].addends)]
+        if (end := self._step.end) is not None:
+            # This step's forward passes may have logged already.
+            lines = {addend.term.trace for root in roots for addend in root.addends}
+            early = [
+                (trace, log)
+                for trace, log in self._step.logs
+                if any(a.term.node >= end and a.term.trace in lines for a in log.addends)
+                or any(a.term.node in nodes for a in log.addends)
+            ]
             self._close()
             self._step.logs = early
         self._step.nodes |= nodes
         self._step.roots[event.backward] = roots[0] if len(roots) == 1 else scalars.total(roots, ())
 
     @handles(BeforeStep)
-    def note_window(self, event: BeforeStep) -> None:
-        if self._step.roots and not self._step.has_ended:
-            self._step.windows += uneven_accumulation.microbatches(event.step.applied)
+    def note_update(self, event: BeforeStep) -> None:
+        if self._step.roots and self._step.end is None:
+            self._step.updates.append(event.step.applied)
 
     @handles(StepEnded)
     def end_step(self, _event: StepEnded) -> None:
-        self._step.has_ended, self._walks = bool(self._step.roots), 0
+        if self._step.roots and self._step.end is None:
+            self._step.end = next_number()
+        sums, self._sums, self._walks = self._sums, [], 0
+        # A total may be logged only now and then, or kept until the epoch ends.
+        if self._waits and any(map(self._is_partly_trained, sums)):
+            self._waits -= 1
+            self.run.request_trace()
 
     @handles(TraceEnded)
     def end_trace(self, _event: TraceEnded) -> None:
@@ -162,37 +189,41 @@ class LogMismatch(LoopRule):
         if step.roots:
             self.run.defer(functools.partial(self._judge, step))
 
-    def _leaves_of(self, node: Node) -> frozenset[int] | None:
+    def _leaves_of(self, node: Node) -> Leaves | None:
         self._walks += 1
         if self._walks > _MOST_WALKS:
             return None
-        return frozenset(id(n.variable) for n in beneath(node) if type(n) is LEAF)
+        leaves = (id(n.variable) for n in beneath(node) if type(n) is LEAF)
+        return frozenset(filter(None, map(self.run.parameters.find, leaves)))
+
+    def _is_partly_trained(self, part: Sum) -> bool:
+        rest = [addend for addend in part.addends if addend.term not in self._reached]
+        is_new = (_origin(addend) not in self._trained_at for addend in rest)
+        return len(rest) < len(part.addends) and any(is_new)
 
     def _judge(self, step: _Step) -> None:
-        logs = [*step.logs, *_added_in_python(step.logs)]
-        logged = [(trace, log, log.weights()) for trace, log in logs]
+        logs = [_Log(t, s, s.weights()) for t, s in (*step.logs, *_added_in_python(step.logs))]
         trained = {done: root.weights() for done, root in step.roots.items()}
-        for part in (*step.roots.values(), *(log for _, log in logs)):
+        for part in (*step.roots.values(), *(log.sum for log in logs)):
             for addend in part.addends:
                 if addend.term in self._reached or addend.term.node in step.nodes:
                     self._reached.add(addend.term)
                     self._trained_at.add(origin := _origin(addend))
                     self.run.findings.withdraw((self.name, origin))
-        seen = {term for _, _, weights in logged for term in weights}
+        seen = {term for log in logs for term in log.weights}
         for done, root in trained.items():
             self._mark_terms(done, root, seen)
-            for trace, log, weights in logged:
-                if scale := _multiple(weights, root):
-                    self._check_terms(done, trace, log, scale)
-        for window in step.windows:
-            if len(window) > 1 and window[0] in step.roots:
-                self._check_divisions(window, step.roots[window[0]])
-                for trace, log, weights in logged:
-                    scales = [_multiple(weights, trained.get(done, {})) for done in window]
-                    if all(scales) and not log.is_rough:
-                        self._check_weights(window, trace, scales)
+            totals = [log for log in logs if multiple(log.weights, root)]
+            for log in totals:
+                self._check_terms(done, log, multiple(log.weights, root))
+            if not totals:
+                self._check_coefficients(done, root, logs)
+        for done in list(trained)[:1]:
+            self._check_skips(done, step.roots[done], logs)
+        for applied in step.updates:
+            self._check_update(step, {done: trained.get(done, {}) for done in applied}, logs)
 
-    def _mark_terms(self, done: BackwardPass, root: dict[Term, float], seen: set[Term]) -> None:
+    def _mark_terms(self, done: BackwardPass, root: Weights, seen: set[Term]) -> None:
         """The link holds for the parameters that no unlogged term pushes."""
         logged = {locate(term.trace): term in seen for term in root}
         terms, pushed_unseen = self.run.findings.terms, set[str]()
@@ -204,136 +235,94 @@ class LogMismatch(LoopRule):
         reached = [p for p in done.reaches if is_known and p.name not in pushed_unseen]
         self.run.coverage.prove(Link.LOG, reached)
 
-    def _check_terms(self, done: BackwardPass, trace: Trace, log: Sum, scale: float) -> None:
+    def _check_terms(self, done: BackwardPass, log: _Log, scale: float) -> None:
         """`log` holds `scale` times the loss of `done`. It must hold nothing that is untrained."""
-        weights = log.weights()
-        for addend in log.addends:
-            term, weight = addend.term, weights.get(addend.term, 0.0) / scale
+        for addend in log.sum.addends:
+            term, weight = addend.term, log.weights.get(addend.term, 0.0) / scale
             # A difference of two losses, such as the gap to a validation loss, is a metric.
             is_metric = not weight or math.isclose(weight, -1)
             if term in self._reached or is_metric or _origin(addend) in self._trained_at:
                 continue
-            leaves = filter(None, map(self.run.parameters.find, term.leaves or ()))
-            parameters = done.reaches if term.leaves is None else leaves
-            if affected := self.run.listed(p for p in parameters if p.is_trainable):
-                finding = self._untrained(done, trace, addend, weight, affected)
+            parameters = done.reaches if term.leaves is None else term.leaves
+            made = f" made at {place(term.trace)}" if term.trace else ""
+            finding = replace(
+                finding_at(self.run, done, "a term of the logged loss never reaches backward"),
+                location=locate(addend.joined or log.trace),
+                label="this adds a term that is logged, and not trained",
+                why="the log shows a sum, and the weights follow only a part of it",
+                proof=f"the number logged at {place(log.trace)} holds the loss that is "
+                f"differentiated at {place(done.site.trace)}, plus {number(weight)} times a "
+                f"term{made} that got no gradient",
+                help="call backward on the sum that is logged, or compute a term that is only "
+                "monitored under `torch.no_grad()`",
+                affected=self.run.listed(p for p in parameters if p.is_trainable),
+                evidence={"coefficient": weight},
+            )
+            if finding.affected:
                 self.run.findings.suspect((self.name, _origin(addend)), finding)
+                self._waits = 0
 
-    def _untrained(
-        self,
-        done: BackwardPass,
-        trace: Trace,
-        addend: Addend,
-        weight: float,
-        affected: tuple[Affected, ...],
-    ) -> Finding:
-        made = f" made at {_place(addend.term.trace)}" if addend.term.trace else ""
-        return Finding(
-            rule=self.name,
-            severity="warning",
-            location=locate(addend.joined or trace),
-            step=done.step,
-            message="a term of the logged loss never reaches backward",
-            label="this adds a term that is logged, and not trained",
-            why="the log shows a sum, and the weights follow only a part of it",
-            proof=f"the number logged at {_place(trace)} holds the loss that is differentiated at "
-            f"{_place(done.site.trace)}, plus {number(weight)} times a term{made} that got no "
-            "gradient",
-            help="call backward on the sum that is logged, or compute a term that is only "
-            "monitored under `torch.no_grad()`",
-            affected=affected,
-            evidence={"coefficient": weight},
+    def _check_coefficients(self, done: BackwardPass, root: Weights, logs: list[_Log]) -> None:
+        for log in logs:
+            is_finite = math.isfinite(sum(root.values()) + sum(log.weights.values()))
+            if root and log.weights.keys() == root.keys() and is_finite and not log.sum.is_rough:
+                finding = _log_weights.other_coefficients(
+                    self.run, done, root, log.weights, log.trace
+                )
+                self.run.findings.add(finding)
+                self.run.coverage.disprove(Link.LOG, finding.params)
+
+    def _check_skips(self, done: BackwardPass, root: Sum, logs: list[_Log]) -> None:
+        """Look for losses from the lines that made `root`, and made just before it, that are
+        logged and get no pass. A validation loss may be one, but not at every step."""
+        if len(history := self._skips[done.location]) > 1 or not root.addends:
+            return
+        own = {addend.term.trace: addend.term for addend in root.addends if addend.term.trace}
+        skipped, is_summed = set[Term](), False
+        for log in logs:
+            earlier = {
+                term
+                for term in log.weights
+                if term not in self._reached and term.node < own.get(term.trace, term).node
+            }
+            skipped |= earlier
+            is_summed |= bool(earlier and multiple(log.weights, root.weights()))
+        losses = 1 + max(Counter(term.trace for term in skipped).values(), default=0)
+        history.append(is_summed or (losses > 1 and bool(_log_weights.divisions(root, losses))))
+        if history == [True]:
+            self.run.request_trace()
+        elif all(history):
+            self.run.findings.add(self._skipped(done, skipped, losses))
+
+    def _skipped(self, done: BackwardPass, skipped: set[Term], losses: int) -> Finding:
+        return replace(
+            finding_at(self.run, done, f"of {losses} logged losses, only the last is trained"),
+            label="this differentiates the last one alone",
+            why="the others are computed and logged, and no weight follows them",
+            proof=f"in each of two steps, {count(losses - 1, 'earlier result')} of "
+            f"{place(min(skipped, key=lambda term: term.node).trace)} got no gradient",
+            help="call backward on each loss inside the loop, or on their sum after it",
+            evidence={"losses": losses},
         )
 
-    def _check_weights(
-        self, window: list[BackwardPass], trace: Trace, scales: Sequence[float]
+    def _check_update(
+        self, step: _Step, roots: dict[BackwardPass, Weights], logs: list[_Log]
     ) -> None:
-        """The log holds each microbatch's trained loss times one of `scales`."""
-        means = uneven_accumulation.means_of(window)
-        ratio = max(map(abs, scales)) / min(map(abs, scales))
-        if ratio < 1 + _TOLERANCE or uneven_accumulation.is_uneven(means):
-            return
-        shares = ", ".join(number(scales[0] / scale) for scale in scales[:8])
-        # A gradient that weighs all elements alike is right, and the log is a rough copy of it.
-        is_even = len(means) == len(window) and uneven_accumulation.is_per_element(means)
-        self.run.findings.add(
-            Finding(
-                rule=self.name,
-                severity="note" if is_even else "warning",
-                location=window[0].location,
-                step=window[0].step,
-                message="the gradient weighs microbatches otherwise than the logged loss does",
-                label=f"relative to the log, they count {shares}",
-                why="the weights follow another mixture of the data than the one that is logged",
-                proof=f"against the sum logged at {_place(trace)}, one microbatch counts "
-                f"{number(ratio)} times as much as another",
-                help="give each microbatch the same factor in the log as in `backward`",
-                affected=self.run.listed(p for p in window[0].reaches if p.is_trainable),
-                evidence={"weight_ratio": ratio},
-            )
-        )
-
-    def _check_divisions(self, window: list[BackwardPass], root: Sum) -> None:
-        size, means = len(window), uneven_accumulation.means_of(window)
-        # The mean of as many terms as there are microbatches has that divisor for its own reason.
-        if len(means) < size or not root.addends or len(root.addends) == size:
-            return
-        by_size = [
-            [f for f in addend.factors if f.divides and f.number == size] for addend in root.addends
-        ]
-        shared = [factor for factor in by_size[0] if all(factor in other for other in by_size)]
-        first, job = means[0], self.run.membership
-        if window[0].main_term and window[0].main_term.is_sum and first.count == size:
-            shared = shared[1:]
-        # A sum that is divided by the count of the whole step needs no further division.
-        rows = [mean.rows or 0 for mean in means]
-        is_share = (
-            len({mean.count for mean in means}) == 1
-            and max(rows) < first.count <= sum(rows)
-            and (job is None or job.size == 1)
-        )
-        whole = sum(mean.coefficient for mean in means) / size**is_share / _loss_scale(window[0])
-        if len(shared) + is_share < 2 or whole > 1 - _TOLERANCE:
-            return
-        self.run.findings.add(
-            Finding(
-                rule=self.name,
-                severity="warning",
-                location=locate(shared[0].trace),
-                step=window[0].step,
-                message="the loss is divided twice by the number of microbatches",
-                label=f"this divides by {size}",
-                why=f"the gradient is that of 1/{size} of the mean loss, which changes what "
-                "clipping, weight decay and the learning rate do",
-                proof=f"it is already divided by {first.count:g}, the count of the whole step"
-                if is_share
-                else f"it is divided by {size} again at {_place(shared[1].trace)}",
-                help="divide once. Accelerate, Lightning, DeepSpeed and the Trainer do it for you",
-                affected=self.run.listed(p for p in window[0].reaches if p.is_trainable),
-                evidence={"microbatches": size},
-            )
-        )
-
-
-def _loss_scale(done: BackwardPass) -> float:
-    return 1.0 if done.scale is None else done.scale.item()
-
-
-def _multiple(log: dict[Term, float], root: dict[Term, float]) -> float:
-    """The c for which `log` holds c times all of `root`, or else 0."""
-    ratios = [log.get(term, 0.0) / weight for term, weight in root.items()]
-    is_common = ratios and all(math.isclose(r, ratios[0], rel_tol=_TOLERANCE) for r in ratios)
-    return ratios[0] if is_common else 0.0
+        """`roots` are the losses whose gradients one optimizer was given together."""
+        run, exact = self.run, [log for log in logs if not log.sum.is_rough]
+        found = [_log_weights.repeated_terms(run, roots, log.weights, log.trace) for log in exact]
+        for window in uneven_accumulation.microbatches(list(roots)):
+            if len(window) > 1 and window[0] in step.roots:
+                parts = {done: roots[done] for done in window}
+                found.append(_log_weights.divided_twice(run, window, step.roots[window[0]]))
+                found += [_log_weights.other_mixture(run, parts, e.weights, e.trace) for e in exact]
+        for finding in filter(None, found):
+            run.findings.add(finding)
 
 
 def _origin(addend: Addend) -> Location:
     """What tells a term from the others in every step."""
     return locate(addend.term.trace or addend.joined)
-
-
-def _place(trace: Trace) -> str:
-    location = locate(trace)
-    return f"{PurePath(location.file or '').name}:{location.line}"
 
 
 def _added_in_python(logs: Sequence[tuple[Trace, Sum]]) -> Iterator[tuple[Trace, Sum]]:
@@ -342,8 +331,7 @@ def _added_in_python(logs: Sequence[tuple[Trace, Sum]]) -> Iterator[tuple[Trace,
     turns: Counter[Trace] = Counter()
     for trace, log in logs:
         if trace and (found := _syntax.sum_around(trace[0])) is not None:
-            # An expression makes a new sum each time that it runs, and `+=` goes on with one.
-            turns[trace] += not isinstance(found.whole, ast.AugAssign)
+            turns[trace] += not found.goes_on
             part = replace(log.times(Factor(found.factor)), is_rough=not found.is_exact)
             groups[found.whole, trace[1:], turns[trace]].append((trace, part))
     for (trace, first), *rest in groups.values():

@@ -11,6 +11,8 @@ weight with its slice, however the masters got into the optimizer. Then, before 
 - the master's gradient must point the way that backward's did. It does not if the two lists are in
   different orders.
 
+A master that an optimizer keeps in its own state is compared with the weight at the first step.
+
 ## Why it matters
 
 The step starts from other weights than those that the gradient was taken at, and the copy back
@@ -70,9 +72,10 @@ from torch import Tensor
 from phantomgrad._report.model import Finding, Location
 from phantomgrad._report.wording import number
 from phantomgrad._rules.loop._by_hand import CopiedBack, Interval, LoosePass, MovedByHand
+from phantomgrad._rules.loop._resume import state_of
 from phantomgrad._torch.loop_nodes import gradient_of, local, unseen
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterBackward, AfterStep, BeforeStep, Closed
+from phantomgrad._watch.events import AfterBackward, AfterStep, BeforeStep, Closed, OptimizerStep
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot, take
@@ -95,6 +98,12 @@ class _Pair:
     """The master's gradient may come from either. Neither is known if a pass was missed."""
     master: Snapshot | None = None
     master_gradient: Snapshot | None = None
+
+    @property
+    def agrees(self) -> bool:
+        """Whether the two hold the same values, to within the weight's dtype."""
+        master, weight = self.master, self.weight
+        return bool(master and weight and snapshots.is_close(master, weight, weight.norm))
 
 
 @dataclass
@@ -122,6 +131,8 @@ class MasterWeights(LoopRule):
         self._by_hand: WeakSet[TrackedParameter] = WeakSet()
         """Weights that have moved by themselves, as in the inner loop of meta-learning."""
         self._unmatched: WeakSet[TrackedParameter] = WeakSet()
+        self._inner: dict[tuple[TrackedParameter, str], _Pair] = {}
+        """What may be masters in an optimizer's own state, before its first step."""
 
     @handles(LoosePass)
     def note_pass(self, event: LoosePass) -> None:
@@ -151,6 +162,8 @@ class MasterWeights(LoopRule):
             return
         now.location, now.step = step.location, self.run.step
         self._settle()
+        if not step.tracked.steps and step.evaluations <= 1:
+            self._inner = _wider_copies(step)
         for parameter, site in found.assigned.items():
             if not self.run.coverage.is_master(parameter):
                 self._unmatched.add(parameter)
@@ -190,6 +203,15 @@ class MasterWeights(LoopRule):
             now.masters.keys() & event.step.parameters if now.masters else ()
         ):
             now.masters[parameter] = (*now.masters[parameter][:2], take(tensor))
+        if inner := self._inner:
+            # A master is what the weight equals after the step. Zeros only hold its place.
+            self._inner, stepped = {}, _wider_copies(event.step)
+            pairs = {
+                key[0]: pair
+                for key, pair in inner.items()
+                if key in stepped and stepped[key].agrees and snapshots.norm(pair.master)
+            }
+            self._judge(pairs, event.step.location, self.run.step)
 
     @handles(CopiedBack)
     def pair(self, event: CopiedBack) -> None:
@@ -227,7 +249,7 @@ class MasterWeights(LoopRule):
         for parameter, pair in pairs.items():
             if pair.weight is None or pair.master is None or parameter in self._by_hand:
                 continue
-            if snapshots.is_close(pair.master, pair.weight, pair.weight.norm):
+            if pair.agrees:
                 self.run.coverage.prove(Link.WEIGHTS, [parameter])
             elif math.isfinite(distance := snapshots.distance(pair.master, pair.weight)):
                 stale[parameter] = distance
@@ -302,6 +324,16 @@ class MasterWeights(LoopRule):
                     evidence={"distance": distance},
                 )
             )
+
+
+def _wider_copies(step: OptimizerStep) -> dict[tuple[TrackedParameter, str], _Pair]:
+    """The tensors in an optimizer's state that have their weight's shape, and more digits."""
+    return {
+        (parameter, key): _Pair(take(tensor), master=take(item))
+        for parameter, tensor in alive(step.parameters)
+        for key, item in state_of(step.optimizer, tensor).items()
+        if item.shape == tensor.shape and item.element_size() > tensor.element_size()
+    }
 
 
 def _slice(tensor: Tensor | None, offset: int, size: int) -> Snapshot | None:

@@ -4,7 +4,8 @@
 
 For as long as the run has lasted, a parameter's gradient has been None or exactly 0, and
 
-- gradient arrives at a clamp, a rounding or a ReLU above it, and none gets through;
+- gradient arrives at an operation above it, and none gets through: a clamp, a rounding, a dead
+  ReLU, a saturated sigmoid, a softmax over one element, or a product of two zeros;
 - the loss depends on it only through a comparison or an index, such as an `argmax`; or
 - the forward pass reaches into its module for another weight, and never calls the module. That is
   what attention does to an adapter on its output projection.
@@ -49,10 +50,11 @@ for x in torch.randn(5, 8, 4):
 """
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor
@@ -61,16 +63,52 @@ from torch.nn import Module
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import count
-from phantomgrad._torch.loop_nodes import LEAF, Node, gradient_of, number_of
+from phantomgrad._rules.loop._cuts import Cuts
+from phantomgrad._torch.loop_nodes import LEAF, gradient_of, number_of
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch import names, snapshots
-from phantomgrad._watch.events import BeforeBackward, BeforeStep, RecordedForward
+from phantomgrad._watch.events import BeforeBackward, BeforeStep, Operation, RecordedForward
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Priority, Run, handles
 
 _FEWEST_STEPS = 3
-_FLAT = ("Clamp", "ClampMin", "ClampMax", "Hardtanh", "Maximum", "Minimum", "Relu")
-_STEPS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+_BLOCKED = "gradient arrives at this operation, and none ever reaches the parameters behind it"
+
+
+class _Blocker(NamedTuple):
+    """Operations that can stop a gradient by accident. A mask or a slice does so on purpose."""
+
+    operations: str
+    label: str
+    help: str
+    operands: int = 1
+    """How many of them must get nothing."""
+
+
+_BLOCKERS = (
+    _Blocker(
+        "Round Floor Ceil Trunc Sign Sgn Bernoulli",
+        "its derivative is 0 everywhere",
+        "use a straight-through estimator or a smooth stand-in",
+    ),
+    _Blocker(
+        "Clamp ClampMin ClampMax Hardtanh Hardsigmoid Maximum Minimum Relu Threshold Softshrink "
+        "Hardshrink Sigmoid Tanh",
+        "it is flat at every element",
+        "start the parameters where it has a slope, or use a curve that has one everywhere",
+    ),
+    _Blocker(
+        "Softmax LogSoftmax SafeSoftmax",
+        "its result does not depend on its input",
+        "check the dimension: over a single element, this gives a constant",
+    ),
+    _Blocker(
+        "Mul Mm Addmm Bmm Convolution",
+        "both factors are 0, and each one's gradient is a multiple of the other",
+        "start only one of the two factors at 0",
+        operands=2,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -79,6 +117,14 @@ class _Cause:
     message: str
     label: str
     help: str
+
+
+_COMPARED = _Cause(
+    (),
+    "the loss depends on parameters only through this operation, which has no gradient",
+    "its result is a mask or an index",
+    "let the loss depend on them smoothly too, as a router's does on its probabilities",
+)
 
 
 @dataclass
@@ -98,10 +144,18 @@ class NoGradient(LoopRule):
         self._fed: WeakSet[TrackedParameter] = WeakSet()
         self._idle: WeakKeyDictionary[TrackedParameter, _Idle] = WeakKeyDictionary()
         self._reported: dict[_Cause | Trace, list[TrackedParameter]] = {}
+        self._cuts = Cuts(())
+
+    @handles(Operation)
+    def follow(self, event: Operation) -> None:
+        self._cuts.observe(event)
 
     @handles(BeforeStep)
     def count_steps(self, event: BeforeStep) -> None:
         step, found = event.step, event.step.inspection
+        # A gradient that does come later has to be seen, to withdraw the warning.
+        if step.tracked.steps.bit_count() == 1 and any(i.cause for i in self._idle.values()):
+            self.run.request_inspection()
         if found is None or not step.applied:
             return
         for parameter, tensor in alive(p for p in step.parameters if p not in self._fed):
@@ -116,6 +170,8 @@ class NoGradient(LoopRule):
                 self._idle.setdefault(parameter, _Idle()).steps += 1
         if any(not idle.is_examined and idle.steps > 1 for idle in self._idle.values()):
             self.run.request_audit(self.name, Priority.ORDINARY)
+        unexamined = [p for p, idle in self._idle.items() if not idle.is_examined]
+        self._cuts = Cuts(p for p in unexamined if p not in step.applied[-1].reaches)
         self._report()
 
     @handles(BeforeBackward)
@@ -126,46 +182,51 @@ class NoGradient(LoopRule):
         for state in idle.values():
             state.is_examined = state.steps > 1
         if not idle.keys().isdisjoint(event.backward.reaches):
-            for node in event.graph.of_operation(*_FLAT, *_STEPS):
-                trace = self.run.site_of_node(number_of(node)) or event.backward.site.trace
-                notice = functools.partial(self._notice, node, trace, idle)
-                event.hooks.callback(node.register_hook(notice).remove)
+            self._hook_blockers(event, idle)
         unreached = {
             id(tensor): idle[parameter]
             for parameter, tensor in alive(idle.keys() - event.backward.reaches.keys())
         }
         if any(state.is_examined for state in unreached.values()):
-            for tensor, cause in (*_bypassed(event.forward), *_compared(event.forward)):
+            for tensor, cause in _bypassed(event.forward):
                 unreached.get(id(tensor), _Idle()).cause = cause
+            for parameter, trace in self._cuts.behind(event.call.roots).items():
+                if parameter in idle and parameter not in event.backward.reaches:
+                    idle[parameter].cause = replace(_COMPARED, trace=trace)
+
+    def _hook_blockers(self, event: BeforeBackward, idle: dict[TrackedParameter, _Idle]) -> None:
+        graph = event.graph
+        # For each node, the idle parameters behind it, as the bits of a number.
+        behind = {graph.leaves.get(p): 1 << bit for bit, p in enumerate(idle)} | {None: 0}
+        for node in sorted((n for n in graph.nodes if type(n) is not LEAF), key=number_of):
+            below = (behind.get(child, 0) for child in graphs.operands(node))
+            behind[node] = functools.reduce(operator.or_, below, 0)
+        for blocker in _BLOCKERS:
+            for node in filter(behind.get, graph.of_operation(*blocker.operations.split())):
+                edges = [behind.get(child, 0) for child, _ in node.next_functions]
+                if sum(map(bool, edges)) >= blocker.operands:
+                    trace = self.run.site_of_node(number_of(node)) or event.backward.site.trace
+                    cause = _Cause(trace, _BLOCKED, blocker.label, blocker.help)
+                    notice = functools.partial(self._notice, blocker, cause, edges, idle)
+                    event.hooks.callback(node.register_hook(notice).remove)
 
     def _notice(
-        self, node: Node, trace: Trace, idle: dict[TrackedParameter, _Idle], passed: Any, given: Any
+        self,
+        blocker: _Blocker,
+        cause: _Cause,
+        edges: list[int],
+        idle: dict[TrackedParameter, _Idle],
+        passed: Any,
+        given: Any,
     ) -> None:
         arrived = snapshots.take(given[0])
-        edges = [
-            (child, snapshots.take(gradient))
-            for (child, _), gradient in zip(node.next_functions, passed, strict=False)
-            if child is not None
-        ]
-        name = graphs.operation(node)
-        behind = [
-            (gradient, [self.run.parameters.of(n.variable) for n in leaves if type(n) is LEAF])
-            for child, gradient in edges
-            for leaves in [graphs.beneath(child)]
-        ]
-        cause = _Cause(
-            trace,
-            "gradient arrives at this operation, and none ever reaches the parameters behind it",
-            "its derivative is 0 everywhere" if name in _STEPS else "every element is cut off here",
-            "use a straight-through estimator or a smooth stand-in"
-            if name in _STEPS
-            else "start the parameters inside the range that gets through, or use a smooth curve",
-        )
+        left = [(bits, snapshots.take(g)) for bits, g in zip(edges, passed, strict=False) if bits]
 
         def judge() -> None:
-            for gradient, parameters in behind if snapshots.norm(arrived) else ():
-                for state in filter(None, map(idle.get, parameters)):
-                    state.cause = state.cause if snapshots.norm(gradient) else cause
+            blocked = [bits for bits, gradient in left if gradient and not gradient.norm]
+            if snapshots.norm(arrived) and len(blocked) >= blocker.operands:
+                for bit, state in enumerate(idle.values()):
+                    state.cause = cause if any(bits >> bit & 1 for bits in blocked) else state.cause
 
         self.run.defer(judge)
 
@@ -204,25 +265,6 @@ class NoGradient(LoopRule):
                 affected=self.run.listed(parameters),
             )
             findings.suspect((self.name, key), finding)
-
-
-def _compared(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:
-    """The parameters on which the loss depends only through comparisons and indices."""
-    if (tape := forward.tape()) is None:
-        return
-    roots = [value for value, _ in tape.roots]
-    seen = set(tape.upstream(roots))
-    for entry in reversed(tape.upstream(roots, masks=True)):
-        sources = [value for value in entry.call.inputs if value.tracked]
-        if entry not in seen and sources and not any(value.live for value in entry.results):
-            cause = _Cause(
-                entry.trace,
-                "the loss depends on parameters only through this operation, which has no gradient",
-                "its result is a mask or an index",
-                "let the loss depend on them smoothly too, as a router's does on its probabilities",
-            )
-            inputs = (value for above in tape.upstream(sources) for value in above.call.inputs)
-            yield from ((v.leaf, cause) for v in (*sources, *inputs) if v.leaf is not None)
 
 
 def _bypassed(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:

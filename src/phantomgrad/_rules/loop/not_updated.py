@@ -7,7 +7,8 @@ Step after step, `backward` gives a parameter a gradient and its values stay as 
 - it is in no optimizer, because it was replaced or added after the optimizer was built, or was
   never registered with its module;
 - its optimizer never steps, or a GradScaler skips every step because the gradient is never finite;
-- its learning rate is always 0, or has been 0 for the last quarter of the run or more;
+- its learning rate is always 0, or is under a millionth of its peak for the last quarter of the
+  run, or for more than half of it;
 - it is made anew for each forward pass.
 
 If it does move later in the run, the finding is withdrawn. A model whose input alone is optimized,
@@ -58,6 +59,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Affected, Finding, Location, Severity
 from phantomgrad._report.wording import count
+from phantomgrad._rules.loop._learning_rate import rates
 from phantomgrad._torch.loop_nodes import LEAF, gradient_of
 from phantomgrad._watch import loss_terms, names, snapshots
 from phantomgrad._watch.events import (
@@ -75,7 +77,6 @@ from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
 
 _FEWEST_STEPS = 3
-_IDLE_SHARE, _FEWEST_IDLE_STEPS = 0.25, 8
 
 
 @dataclass(frozen=True)
@@ -125,13 +126,6 @@ class _Reason(enum.Enum):
         "the learning rate is 0 at every step",
         "check that the scheduler is stepped, or freeze them with `requires_grad_(False)`",
     )
-    RATE_RAN_OUT = _Wording(
-        "warning",
-        1024,
-        "the learning rate has fallen to 0, and training goes on",
-        "these steps change nothing",
-        "size the schedule for the whole run, and step it once for each step of the optimizer",
-    )
     REMADE = _Wording(
         "error",
         3,
@@ -164,8 +158,8 @@ class _Wait:
 class _Record:
     """An optimizer's latest steps that changed nothing."""
 
-    at_zero_rate: Counter[int] = field(default_factory=Counter)
-    """For each parameter group."""
+    at_zero_rate: set[int] = field(default_factory=set)
+    """The parameter groups whose rate was 0 when it was last read."""
     skipped: int = 0
 
 
@@ -242,14 +236,15 @@ class NotUpdated(LoopRule):
         step = event.step
         record = self._records.setdefault(step.tracked, _Record())
         self._last = step.tracked, step.site.trace
-        self._check_rates(step, record)
+        if now := rates(step):
+            record.at_zero_rate = {group for group, rate in now.items() if not rate}
         if step.inspection is not None:
             self._check_overflow(step, record, is_skipped=bool(snapshots.norm(step.found_inf)))
         elif step.found_inf is None:
             self._check_overflow(step, record, is_skipped=False)
         has_reasons = False
         for parameter in step.parameters if step.inspection or self._waits else ():
-            if parameter in self._moved or not record.at_zero_rate[step.parameters[parameter]]:
+            if parameter in self._moved or step.parameters[parameter] not in record.at_zero_rate:
                 self._moved[parameter] = step.tracked
                 wait = self._waits.pop(parameter, None)
                 has_reasons |= wait is not None and wait.reason is not None
@@ -278,27 +273,6 @@ class NotUpdated(LoopRule):
             findings.suspect(key, replace(finding, step=self.run.step + 1 - record.skipped))
             if record.skipped >= _Reason.NEVER_FINITE.value.patience:
                 findings.confirm(key)
-
-    def _check_rates(self, step: OptimizerStep, record: _Record) -> None:
-        rates = (group.get("lr") for group in step.optimizer.param_groups)
-        zero = [i for i, rate in enumerate(rates) if type(rate) in (int, float) and not rate]
-        if not (zero or record.at_zero_rate):
-            return
-        record.at_zero_rate = idle = Counter({i: record.at_zero_rate[i] + 1 for i in zero})
-        steps, key = step.tracked.steps + 1, (_Reason.RATE_RAN_OUT, step.tracked)
-        enough = max(_IDLE_SHARE * steps, _FEWEST_IDLE_STEPS)
-        stalled = {group for group, length in idle.items() if enough <= length < steps}
-        if not stalled:
-            self.run.findings.withdraw(key)
-            return
-        length = max(idle[group] for group in stalled)
-        if step.applied and (length < enough + 1 or length % _FEWEST_IDLE_STEPS == 0):
-            reached = [p for p in step.applied[-1].reaches if step.parameters.get(p) in stalled]
-            if listed := self.run.listed(reached):
-                finding = self._finding(step.location, listed, _Reason.RATE_RAN_OUT, length)
-                self.run.findings.suspect(key, replace(finding, step=self.run.step + 1 - length))
-            if length >= _Reason.RATE_RAN_OUT.value.patience:
-                self.run.findings.confirm(key)
 
     def _has_lost_its_optimizer(self, parameter: TrackedParameter) -> bool:
         optimizer = self._moved[parameter]
@@ -353,7 +327,7 @@ class NotUpdated(LoopRule):
             record = self._records.get(owner, _Record())
             if record.skipped:
                 return None  # The scaler is still looking for a scale.
-            is_zero = record.at_zero_rate[owner.parameters[parameter]]
+            is_zero = owner.parameters[parameter] in record.at_zero_rate
             return _Reason.ZERO_RATE if is_zero else _Reason.NEVER_STEPS
         if self._last is None:
             return _Reason.LEFT_OUT if owners else _Reason.NO_OPTIMIZER

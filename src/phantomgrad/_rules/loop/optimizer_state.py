@@ -5,10 +5,11 @@
 - Moments are written between two steps: by a line of the loop, or because they share memory with
   a gradient that is then cleared.
 - The step count stands still, as it does when the optimizer is made anew, emptied or reloaded at
-  every step.
+  every step. Or an optimizer of your own reads a moment and never stores the new one.
 - `load_state_dict` puts one parameter's state on another. It matches them by position, while the
   model's weights are matched by name. This is certain if the state was saved in the same run or
   with `param_names`. Otherwise it is judged from how well the second moments fit the gradients.
+- The moments are loaded, and the step count that goes with them is 0.
 
 Moving the state to another device, saving and loading it, and emptying it once are no findings.
 
@@ -50,10 +51,8 @@ for x in torch.randn(6, 8, 4):
 
 import functools
 import itertools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
@@ -61,21 +60,20 @@ from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._report.model import Finding
-from phantomgrad._report.wording import count, number
+from phantomgrad._report.wording import number
 from phantomgrad._rules.loop._resume import glance, state_of
-from phantomgrad._tape.model import tensors_in
-from phantomgrad._torch import dispatch
 from phantomgrad._torch.loop_events import OptimizerLoaded
 from phantomgrad._torch.loop_nodes import gradient_of, memory_of, storage_of, version_of
-from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
+from phantomgrad._watch import flow, snapshots
+from phantomgrad._watch.events import AfterStep, BeforeStep, Operation
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
 
 _FIRST_STEPS = 3
 """The state of every weight is sampled in these steps, and later only that of a few."""
-_FEWEST_STALLS, _ENOUGH_STALLS = 3, 32
+_MOST_TRACES = 32
+"""How many steps are traced for the line of a write to come round again."""
 _UNSAMPLED = "an optimizer's state was written between two steps, where no sample had been taken"
 _is_tensor = Tensor.__instancecheck__
 
@@ -93,26 +91,15 @@ class _Left:
     """The weights whose state shares memory with their gradient."""
 
 
-@dataclass
-class _Count:
-    """A weight's step count, as last seen, and how often in a row it has not risen."""
-
-    value: float
-    stalls: int
-    first: int
-
-
 class OptimizerState(LoopRule):
     link = Link.UPDATE
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._left: WeakKeyDictionary[TrackedOptimizer, _Left] = WeakKeyDictionary()
-        self._counts: WeakKeyDictionary[TrackedParameter, _Count] = WeakKeyDictionary()
         self._writers: WeakKeyDictionary[UntypedStorage, Trace] = WeakKeyDictionary()
         """For the memory of suspect state, the line that has written to it since the last step."""
-        self._was_empty = False
-        self._traces = 0
+        self._traces, self._is_searching = 0, False
 
     @handles(OptimizerLoaded)
     def forget(self, event: OptimizerLoaded) -> None:
@@ -120,27 +107,23 @@ class OptimizerState(LoopRule):
 
     @handles(Operation)
     def note_write(self, event: Operation) -> None:
-        if self._writers and event.info.written:
-            named = dispatch.named_arguments(event.op, event.args, event.kwargs)
-            for tensor in tensors_in([named[name] for name in event.info.written]):
-                if (memory := memory_of(tensor)) is not None and memory in self._writers:
-                    self._writers[memory] = capture()
+        for tensor in flow.written_by(event) if self._writers else ():
+            if (memory := memory_of(tensor)) is not None and memory in self._writers:
+                self._writers[memory] = capture()
 
     @handles(BeforeStep)
     def compare(self, event: BeforeStep) -> None:
         step, writers, self._writers = event.step, self._writers, WeakKeyDictionary()
-        if step.evaluations > 1:
-            return
-        self._was_empty = not any(step.optimizer.state.values())
-        if (left := self._left.get(step.tracked)) is None:
+        if step.evaluations > 1 or (left := self._left.get(step.tracked)) is None:
             return
         if step.inspection is None and _versions(step.optimizer) == left.versions:
             return
-        pairs, lines = {}, []
+        pairs, lines, touched = {}, [], []
         for parameter, tensor in alive(step.parameters):
             state = state_of(step.optimizer, tensor)
             known = [item for item in state.values() if id(item) in left.versions]
             is_written = any(left.versions[id(item)] < version_of(item) for item in known)
+            touched += [parameter] * (is_written or len(known) < len(state))
             if parameter in left.samples:
                 pairs[parameter] = left.samples[parameter], glance(state)
                 lines += [
@@ -152,7 +135,7 @@ class OptimizerState(LoopRule):
         # Another optimizer's own methods may write its state at any time, as SAM's do.
         pairs = {p: pair for p, pair in pairs.items() if step.tracked.by_torch or p in left.aliased}
         writer = next(filter(None, lines), ())
-        where = writer or step.site.trace, self.run.step
+        where = touched, writer or step.site.trace, self.run.step
         self.run.defer(functools.partial(self._judge, left, pairs, *where, is_located=bool(writer)))
 
     @handles(AfterStep)
@@ -170,8 +153,9 @@ class OptimizerState(LoopRule):
             left.samples[parameter] = glance(state)
             if step.inspection is not None:
                 self._guard(left, parameter, tensor, state.values())
-        if step.inspection is not None and step.applied:
-            self._look_at_count(step, left.watched[:1])
+        if self._is_searching and self._traces < _MOST_TRACES:
+            self._traces += 1
+            self.run.request_trace()
 
     def _guard(
         self, left: _Left, parameter: TrackedParameter, weight: Tensor, state: Iterable[Tensor]
@@ -187,6 +171,7 @@ class OptimizerState(LoopRule):
         self,
         left: _Left,
         pairs: dict[TrackedParameter, tuple[dict[str, Snapshot], dict[str, Snapshot]]],
+        touched: list[TrackedParameter],
         trace: Trace,
         step: int,
         *,
@@ -214,69 +199,17 @@ class OptimizerState(LoopRule):
             proof=f"a sample of `{key}` of {self.run.name(parameter)} goes from a norm of "
             f"{number(old.norm)} to {number(new.norm)}{shared}",
             help="leave the state to the optimizer, and clone a gradient that it is to keep",
-            affected=self.run.listed(changed),
+            affected=self.run.listed({*changed, *touched}),
             evidence={"key": key},
         )
         self.run.findings.withdraw(_UNSAMPLED)
+        self._is_searching = False
         if is_located:
             self.run.findings.withdraw(self.name)
             self.run.findings.add_once(finding)
         elif not self.run.findings.covers(finding.params, {self.name}):
             self.run.findings.suspect(self.name, finding)
-            self._traces += 1
-            if self._traces <= 2 * _FIRST_STEPS:
-                self.run.request_trace()
-
-    def _look_at_count(self, step: OptimizerStep, watched: list[TrackedParameter]) -> None:
-        for parameter, tensor in alive(watched):
-            value: Any = step.optimizer.state.get(tensor, {}).get("step")
-            value = snapshots.take(value) if isinstance(value, Tensor) else value
-            # SGD keeps no count. NaN stands for one that has risen, and equals no other.
-            value = value if isinstance(value, Snapshot | int | float) else math.nan
-            trace = (step.tracked.built if not step.tracked.steps else ()) or step.site.trace
-            where = list(step.parameters), trace, self.run.step, step.found_inf
-            count_now = 1 if self._was_empty else value
-            self.run.defer(functools.partial(self._judge_count, parameter, count_now, *where))
-
-    def _judge_count(
-        self,
-        parameter: TrackedParameter,
-        value: Snapshot | float,
-        parameters: list[TrackedParameter],
-        trace: Trace,
-        step: int,
-        found_inf: Snapshot | None,
-    ) -> None:
-        if snapshots.norm(found_inf):
-            return
-        now, key = value.item() if isinstance(value, Snapshot) else value, (self.name, parameter)
-        last = self._counts.get(parameter)
-        if last is None or last.value != now:
-            self._counts[parameter] = _Count(now, 0, step)
-            self.run.findings.withdraw(key)
-            return
-        # With a new optimizer for each epoch, steps that lie apart have one count. The next tell.
-        last.stalls += 1
-        if last.stalls <= _FEWEST_STALLS:
-            self.run.request_inspection()
-        if last.stalls >= _FEWEST_STALLS:
-            finding = Finding(
-                rule=self.name,
-                severity="warning",
-                location=locate(trace),
-                step=last.first,
-                message="the optimizer's step count stands still",
-                label="every step is taken as if it were the same one",
-                why="momentum never builds up, or the correction for its bias never fades",
-                proof=f"after each of {count(last.stalls + 1, 'step')}, the count of "
-                f"{self.run.name(parameter)} is {now:g}",
-                help="make the optimizer once, before the loop, and let it keep its state",
-                affected=self.run.listed(parameters),
-                evidence={"count": now},
-            )
-            self.run.findings.suspect(key, finding)
-            if last.stalls >= _ENOUGH_STALLS:
-                self.run.findings.confirm(key)
+            self._is_searching = True
 
 
 def _versions(optimizer: Optimizer) -> dict[int, int]:

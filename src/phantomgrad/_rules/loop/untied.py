@@ -3,8 +3,11 @@
 ## What it detects
 
 A module holds one parameter under several names, as a language model does its embedding and its
-head. `to_empty`, a move to or from the meta device, or `load_state_dict(assign=True)` then puts a
-parameter of its own under each name, and they are still apart when an optimizer first steps.
+head. Then one name gets a parameter of its own, and both are trained. That happens with `to_empty`,
+a move to or from the meta device, `load_state_dict(assign=True)`, an assignment to `.weight`, or a
+new layer in the place of a tied one, as when a vocabulary grows.
+
+To untie on purpose, assign a plain clone: `head.weight = nn.Parameter(head.weight.clone())`.
 
 ## Why it matters
 
@@ -46,16 +49,43 @@ for tokens in torch.randint(9, (5, 8)):
 ```
 """
 
-from weakref import WeakKeyDictionary
+import weakref
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from torch import Tensor
 from torch.nn import Module
 
-from phantomgrad._frames import Trace, locate
+from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import some
-from phantomgrad._torch.loop_events import TiesBroken
+from phantomgrad._torch.loop_events import Registering, TiesBroken
+from phantomgrad._torch.loop_nodes import storage_of
+from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import BeforeStep
+from phantomgrad._watch.parameters import alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
+
+_MOST_HOLDERS = 1 << 16
+
+
+class _Slot(NamedTuple):
+    """A place for a parameter in a module."""
+
+    owner: int
+    """The module's `id`, since a module need not be hashable."""
+    name: str
+
+
+@dataclass
+class _Tie:
+    modules: dict[_Slot, "weakref.ref[Module]"]
+    trace: Trace
+    """Where it was made, or the last line that has replaced one of its ends."""
+
+    def tensors(self) -> list[Tensor]:
+        held = (_held(module(), slot.name) for slot, module in self.modules.items())
+        return [tensor for tensor in held if tensor is not None]
 
 
 class Untied(LoopRule):
@@ -63,30 +93,87 @@ class Untied(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._broken: WeakKeyDictionary[Module, list[tuple[list[str], Trace]]] = WeakKeyDictionary()
+        self._holders: dict[int, tuple[weakref.ref[Module], str]] = {}
+        """Where each parameter was last registered, by its `id`."""
+        self._ties: dict[frozenset[_Slot], _Tie] = {}
+
+    @handles(Registering)
+    def note_assignment(self, event: Registering) -> None:
+        module, name, new = event.module, event.name, event.value
+        if isinstance(new, Module):
+            if self._ties and (replaced := module._modules.get(name)) not in (None, new):
+                self._follow(replaced, new, capture(event.frame))
+            return
+        if (old := _held(module, name)) is not None and old is not new:
+            for key in [key for key in self._ties if _Slot(id(module), name) in key]:
+                self._ties[key].trace = capture(event.frame)
+                if _is_clone(old, new):
+                    del self._ties[key]
+        holder, its_name = self._holders.get(id(new), (lambda: None, ""))
+        if (other := holder()) is not None and _held(other, its_name) is new:
+            self._tie([(other, its_name), (module, name)], capture(event.frame))
+        if len(self._holders) >= _MOST_HOLDERS:
+            self._holders.clear()
+        self._holders[id(new)] = weakref.ref(module), name
 
     @handles(TiesBroken)
-    def note(self, event: TiesBroken) -> None:
-        self._broken.setdefault(event.module, []).extend((tie, event.trace) for tie in event.ties)
+    def note_replacement(self, event: TiesBroken) -> None:
+        for names in event.ties:
+            paths = [name.rpartition(".") for name in names]
+            self._tie([(event.module.get_submodule(p), name) for p, _, name in paths], event.trace)
+
+    def _tie(self, places: list[tuple[Module, str]], trace: Trace) -> None:
+        modules = {_Slot(id(module), name): weakref.ref(module) for module, name in places}
+        if len(modules) > 1:
+            kept = {k: t for k, t in self._ties.items() if not k <= modules.keys() and t.tensors()}
+            self._ties = kept | {frozenset(modules): _Tie(modules, trace)}
+
+    def _follow(self, old: Module, new: Module, trace: Trace) -> None:
+        """A module takes the place of another, and so its part in that one's ties."""
+        heirs = dict(new.named_modules())
+        moved = {id(inner): heirs[path] for path, inner in old.named_modules() if path in heirs}
+        for key in [key for key in self._ties if any(slot.owner in moved for slot in key)]:
+            ends = self._ties.pop(key).modules.items()
+            places = [(moved.get(slot.owner, module()), slot.name) for slot, module in ends]
+            self._tie([(module, name) for module, name in places if module is not None], trace)
 
     @handles(BeforeStep)
     def check(self, event: BeforeStep) -> None:
-        for module, ties in list(self._broken.items()) if event.step.inspection else ():
-            held = dict(module.named_parameters(remove_duplicate=False))
-            for names, trace in ties:
-                copies = {self.run.parameters.of(held[name]) for name in names if name in held}
-                if len(copies) > 1 and not copies.isdisjoint(event.step.parameters):
-                    self.run.findings.add_once(
-                        Finding(
-                            rule=self.name,
-                            severity="warning",
-                            location=locate(trace),
-                            message="weights that were tied come apart here, and are trained apart",
-                            label="each name gets a parameter of its own",
-                            why="this replaces parameters one name at a time, and does not know "
-                            "that some names shared one",
-                            proof=f"{some(names, 4)} were one parameter before this line",
-                            help="tie them again after this line, before the optimizer is built",
-                            affected=self.run.listed(copies),
-                        )
+        step = event.step
+        for tie in self._ties.values() if step.inspection else ():
+            copies = {
+                parameter
+                for tensor in tie.tensors()
+                if (parameter := self.run.parameters.find(id(tensor)))
+                and any(parameter in done.reaches for done in step.applied)
+            }
+            # A head of another shape is there for another task.
+            is_alike = len({parameter.shape for parameter in copies}) == 1
+            if is_alike and len({storage_of(t) or id(t) for _, t in alive(copies)}) > 1:
+                affected = self.run.listed(copies)
+                self.run.findings.add_once(
+                    Finding(
+                        rule=self.name,
+                        severity="warning",
+                        location=locate(tie.trace),
+                        message="weights that were tied have come apart, and are trained apart",
+                        label="the tie does not last beyond this",
+                        why="a tie is one parameter under several names, and replacing the "
+                        "parameter under one name leaves the others as they are",
+                        proof=f"{some([a.name for a in affected], 4)} were one parameter",
+                        help="tie them again just before the optimizer is built",
+                        affected=affected,
                     )
+                )
+
+
+def _held(module: Module | None, name: str) -> Tensor | None:
+    return None if module is None else module._parameters.get(name)
+
+
+def _is_clone(old: Tensor, new: Tensor) -> bool:
+    """Whether `new` differs only in being separate, so that to untie is all that it is for."""
+    if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+        return False
+    before, after = snapshots.take(old), snapshots.take(new)
+    return bool(before and after and before.equals(after)) and storage_of(old) != storage_of(new)

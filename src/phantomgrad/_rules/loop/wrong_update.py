@@ -13,7 +13,10 @@ operations are followed, and the weight's changes are held against its gradients
 - no operation carries a weight's own gradient to it, so it moves by another's, by noise or by a
   rule of its own. That is an error;
 - from the first step on, it moves up its gradient, or in a direction that is unrelated to it;
-- it has a gradient, and the step never touches it.
+- it has a gradient, and the step never touches it;
+- the optimizer holds it twice.
+
+For every optimizer, a learning rate that a schedule takes below 0 is a finding too.
 
 An optimizer that clips, or that mixes in random numbers and still descends, gets a note.
 
@@ -56,28 +59,22 @@ for x in torch.randn(8, 16, 8):
 """
 
 import itertools
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from weakref import WeakKeyDictionary, WeakSet
+from collections import Counter
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import Tensor
 
 from phantomgrad._frames import Trace, locate
-from phantomgrad._report.model import Finding, Location
-from phantomgrad._report.wording import count, number, percent, some
-from phantomgrad._rules.loop import _descent
-from phantomgrad._rules.loop._by_hand import MovedByHand
-from phantomgrad._rules.loop._descent import Evidence, Look, Verdict
-from phantomgrad._rules.loop._formula import WEIGHT, Mismatch, Redo
+from phantomgrad._report.model import Finding
+from phantomgrad._report.wording import number, percent
+from phantomgrad._rules.loop._any_update import and_copies
+from phantomgrad._rules.loop._formula import WEIGHT, Mismatch, Redo, can_redo
 from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import plain_step
 from phantomgrad._torch.loop_nodes import address_of, gradient_of, local
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
-from phantomgrad._watch.flow import Flow
+from phantomgrad._watch.events import AfterStep, BeforeStep, OptimizerStep
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -86,36 +83,26 @@ _FIRST_REDOS = 2
 """A weight's first step starts its state, and the second uses it."""
 _LATER_REDOS = 16
 """How many weights take their turn in each later inspected step."""
-_MOST_TRACES = 48
-_NEGLIGIBLE = 1e-3
-"""A gradient this far below the typical one may be rounding noise, like that of a key's bias."""
-_UNDECIDED = "these steps are not torch's, and were not shown to follow the gradient of {}"
+_HELD_TWICE = "the optimizer holds this memory twice, and steps it for each"
 
 
 @dataclass
 class _Turn:
     """What is kept from before a step until after it."""
 
+    loss_scale: Snapshot | None
     redos: dict[TrackedParameter, Redo] = field(default_factory=dict)
-    starts: dict[TrackedParameter, tuple[Snapshot, Snapshot]] = field(default_factory=dict)
-    """The weight and the gradient, where the step cannot be redone."""
-    followed: set[TrackedParameter] = field(default_factory=set)
-    flow: Flow | None = None
-    loss_scale: Snapshot | None = None
-    is_fresh: bool = False
 
 
 class WrongUpdate(LoopRule):
+    """The steps that have a formula. `_any_update.py` has the others."""
+
     link = Link.UPDATE
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._turn: _Turn | None = None
         self._redone: WeakKeyDictionary[TrackedParameter, int] = WeakKeyDictionary()
-        self._evidence: dict[TrackedParameter, Evidence] = {}
-        self._descending: WeakSet[TrackedParameter] = WeakSet()
-        self._suspicions: dict[Verdict, set[TrackedParameter]] = {}
-        self._traces = 0
 
     @handles(BeforeStep)
     def before(self, event: BeforeStep) -> None:
@@ -123,95 +110,43 @@ class WrongUpdate(LoopRule):
         if (step := event.step).evaluations > 1:
             return
         self._turn = None
-        if (found := step.inspection) is None:
+        if step.inspection is None:
             return
-        kind = plain_step.torch_class(type(step.optimizer))
-        self._turn = turn = _Turn(is_fresh=not step.tracked.steps and not step.tracked.is_resumed)
-        turn.loss_scale = snapshots.take(getattr(step.optimizer, "grad_scale", None))
-        turn.flow = Flow() if self.run.is_tracing and not step.tracked.has_formula else None
+        self._turn = turn = _Turn(snapshots.take(getattr(step.optimizer, "grad_scale", None)))
+        if (kind := plain_step.torch_class(type(step.optimizer))) is None:
+            self._check_duplicates(step)
+            return
         redone, later = self._redone, itertools.count()
         for parameter, tensor in alive(sorted(step.parameters, key=lambda p: redone.get(p, 0))):
-            if kind is not None and Redo.is_possible(kind, tensor):
-                if redone.get(parameter, 0) < _FIRST_REDOS or next(later) < _LATER_REDOS:
-                    state = step.optimizer.state.get(tensor, {})
-                    turn.redos[parameter] = Redo(kind, step.group_of(parameter), state, tensor)
-            elif (gradient := gradient_of(tensor)) is not None:
-                weight, sample = found.weights.get(parameter), snapshots.take_dense(gradient)
-                turn.starts |= {parameter: (weight, sample)} if weight and sample else {}
-                if turn.flow is not None and turn.flow.mark_gradient(parameter, gradient):
-                    turn.followed.add(parameter)
-
-    @handles(Operation)
-    def follow(self, event: Operation) -> None:
-        if self._turn is not None and self._turn.flow is not None:
-            self._turn.flow.observe(event)
+            if can_redo(kind, tensor) and (
+                redone.get(parameter, 0) < _FIRST_REDOS or next(later) < _LATER_REDOS
+            ):
+                state = step.optimizer.state.get(tensor, {})
+                turn.redos[parameter] = Redo(kind, step.group_of(parameter), state, tensor)
 
     @handles(AfterStep)
     def after(self, event: AfterStep) -> None:
         step, turn, self._turn = event.step, self._turn, None
-        if turn is None:
+        if turn is None or not turn.redos:
             return
-        hints, looks, clipped = _layout_hints(step), {}, {}
         for parameter, tensor in alive(turn.redos):
             turn.redos[parameter].finish(step.optimizer.state.get(tensor, {}), tensor)
             self._redone[parameter] = self._redone.get(parameter, 0) + 1
-        for parameter, tensor in alive(turn.starts):
-            if after := snapshots.take(tensor):
-                looks[parameter] = self._look(step, turn, parameter, tensor, after)
-                clipped[parameter] = snapshots.take_dense(gradient_of(tensor))
+        hints, found_inf = _layout_hints(step), step.found_inf
         where = step.site.trace, self.run.step
-        found_inf, by_torch = step.found_inf, step.tracked.by_torch
-        turn.flow = None
 
         def judge() -> None:
             if not snapshots.norm(found_inf):
-                self._judge_redos(turn, hints, *where)
-                self._judge_looks(looks, *where, is_trusted=by_torch)
-                self._note_clipping(looks, clipped, *where)
+                self._judge(turn, hints, *where)
 
         self.run.defer(judge)
-        if not self._descending.issuperset(looks):
-            self._ask_for_trace()
 
-    @handles(MovedByHand)
-    def judge_by_hand(self, event: MovedByHand) -> None:
-        self._judge_looks(event.looks, event.backward.site.trace, event.backward.step)
-
-    def _look(
-        self,
-        step: OptimizerStep,
-        turn: _Turn,
-        parameter: TrackedParameter,
-        tensor: Tensor,
-        after: Snapshot,
-    ) -> Look:
-        group = step.group_of(parameter) if parameter in step.parameters else {}
-        look = Look(
-            *turn.starts[parameter], after, None, bool(group.get("maximize")), turn.is_fresh
-        )
-        if turn.flow is None or parameter not in turn.followed:
-            return look
-        origin = turn.flow.origin(tensor)
-        state = tensors_in(dict(step.optimizer.state.get(tensor, {})))
-        is_kept = any(parameter in turn.flow.origin(item).gradients for item in state)
-        # A step that was seen to write nothing may be a kernel's, or be saving its gradients up.
-        is_seen = any(turn.flow.origin(other).writer for _, other in alive(turn.starts))
-        is_idle = not origin.writer and (not is_seen or group.get("lr") == 0)
-        return look if is_idle else replace(look, origin=origin, is_kept=is_kept)
-
-    def _ask_for_trace(self) -> None:
-        self._traces += not self.run.requests.trace
-        if self._traces <= _MOST_TRACES:
-            self.run.request_trace()
-
-    # Steps that have a formula
-
-    def _judge_redos(
+    def _judge(
         self, turn: _Turn, hints: dict[TrackedParameter, str], trace: Trace, step: int
     ) -> None:
         scale = snapshots.factor(turn.loss_scale)
         wrong = {p: found for p, redo in turn.redos.items() if (found := redo.compare(scale))}
-        self._prove(turn.redos.keys() - wrong.keys())
+        self.run.coverage.prove(Link.UPDATE, and_copies(self.run, turn.redos.keys() - wrong.keys()))
         if wrong:
             parameter, first = min(wrong.items(), key=lambda item: item[0].order)
             self.run.findings.add_once(
@@ -226,181 +161,37 @@ class WrongUpdate(LoopRule):
                     proof=_describe(self.run.name(parameter), first),
                     help="give each weight to the optimizer once, in memory of its own that is "
                     "laid out like its gradient, or try `fused=False, foreach=False`",
-                    affected=self.run.listed(self._and_copies(wrong)),
+                    affected=self.run.listed(and_copies(self.run, wrong)),
                     evidence={"tensor": first.name},
                 )
             )
 
-    def _prove(self, parameters: Iterable[TrackedParameter]) -> None:
-        self.run.coverage.prove(Link.UPDATE, self._and_copies(parameters))
-
-    def _and_copies(self, parameters: Iterable[TrackedParameter]) -> set[TrackedParameter]:
-        """Parameters, and the model's weights that they are the masters of."""
-        chosen = set(parameters)
-        return chosen | {p for p in self.run.parameters if p.master in chosen}
-
-    # Any other steps
-
-    def _judge_looks(
-        self,
-        looks: dict[TrackedParameter, Look],
-        trace: Trace,
-        step: int,
-        *,
-        is_trusted: bool = False,
-    ) -> None:
-        looks = {p: look for p, look in looks.items() if p.master is None and _is_real(look)}
-        if not looks:
+    def _check_duplicates(self, step: OptimizerStep) -> None:
+        if not (parameters := [p for p, h in _layout_hints(step).items() if h == _HELD_TWICE]):
             return
-        sizes = {p: look.gradient.norm / math.sqrt(math.prod(p.shape)) for p, look in looks.items()}
-        least = _NEGLIGIBLE * float(np.median(list(sizes.values())))
-        for parameter, look in looks.items():
-            is_news = look.origin is not None and look.origin.writer and not look.is_kept
-            if parameter in self._descending:
-                if not is_news or parameter in look.origin.gradients:  # type: ignore[union-attr]
-                    self._note_noise(look.origin.noise if look.origin else (), [parameter], step)
-                    continue
-                self._descending.remove(parameter)
-            if sizes[parameter] > least or parameter in self._evidence:
-                is_fresh = look.is_fresh and parameter not in self._redone
-                self._evidence.setdefault(parameter, Evidence(parameter, step, is_fresh)).add(look)
-        open_ = [self._evidence[p] for p in looks if p in self._evidence]
-        coupled = [evidence for evidence in open_ if evidence.is_coupled and evidence.moves]
-        is_whole = coupled and _descent.descend_together(coupled, is_trusted=is_trusted)
-        for evidence in open_:
-            if evidence.verdict() is Verdict.DESCENDS or (is_whole and evidence in coupled):
-                self._descending.add(parameter := evidence.parameter)
-                self._redone[parameter] = 0
-                self._note_noise(evidence.noise, [parameter], step)
-                del self._evidence[parameter]
-        self._prove(p for p in looks if p in self._descending)
-        self._report(trace, is_trusted=is_trusted)
-
-    def _report(self, trace: Trace, *, is_trusted: bool) -> None:
-        """Make the suspicions agree with the evidence."""
-        self._evidence = {p: self._evidence[p] for p, _ in alive(self._evidence)}
-        findings, job = self.run.findings, self.run.membership
-        by_verdict: dict[Verdict, list[Evidence]] = defaultdict(list)
-        for evidence in self._evidence.values():
-            verdict = evidence.verdict()
-            # One rank's own gradient may say little about the mean over many.
-            is_weak = verdict is Verdict.UNRELATED and job is not None and job.size > 1
-            if is_weak or (is_trusted and verdict is not Verdict.IGNORES):
-                verdict = Verdict.UNDECIDED
-            if evidence.looks < 2 * _descent.ENOUGH_LOOKS:
-                self._ask_for_trace()
-            if verdict is not Verdict.UNDECIDED or evidence.moves >= 2 * _descent.ENOUGH_LOOKS:
-                by_verdict[verdict].append(evidence)
-        for verdict in Verdict:
-            key, group = (self.name, verdict), by_verdict.get(verdict, [])
-            parameters = {evidence.parameter for evidence in group}
-            gone = self._suspicions.get(verdict, set()) - parameters
-            if any(parameter.tensor() is not None for parameter in gone):
-                findings.withdraw(key)
-            self._suspicions[verdict] = parameters
-            if group and verdict is Verdict.UNDECIDED:
-                names = some([affected.name for affected in self.run.listed(parameters)], 3)
-                findings.skip(_UNDECIDED.format(names), locate(trace), key=key)
-            elif group:
-                findings.suspect(key, self._finding(verdict, group, trace))
-                if group[0].looks >= _descent.ENOUGH_LOOKS and verdict is not Verdict.STILL:
-                    findings.confirm(key)
-
-    def _finding(self, verdict: Verdict, group: list[Evidence], trace: Trace) -> Finding:
-        first, name = group[0], self.run.name(group[0].parameter)
-        steps = count(first.looks, "step")
-        finding = Finding(
-            rule=self.name,
-            severity="warning",
-            location=locate(first.writer or trace),
-            step=min(evidence.step for evidence in group),
-            message="weights move in a direction that is unrelated to their gradient",
-            label="the weights are written here",
-            why="whatever they follow, it is not the loss",
-            help="compute each weight's step from its own gradient, element by element",
-            affected=self.run.listed(self._and_copies(e.parameter for e in group)),
-            evidence={"verdict": verdict.name.lower(), "steps": first.looks},
-        )
-        if verdict is Verdict.STILL:
-            return replace(
-                finding,
-                message="the optimizer's step passes over weights that have a gradient",
-                label="this step never writes to them",
-                why="the loss depends on these weights, and training leaves them where they are",
-                proof=f"in {steps}, {name} had a gradient that went nowhere",
-                help="update every parameter of every group in place, as in `p.sub_(...)`",
-            )
-        proof = f"over {steps}, {percent(first.agreement)} of {name} moved against its gradient"
-        if verdict is Verdict.IGNORES:
-            others = [f"the gradient of {a.name}" for a in self.run.listed(first.gradients)]
-            sources = some([*others, *(["random numbers"] if first.noise else [])], 2)
-            return replace(
-                finding,
-                severity="error",
-                message="weights are moved by something other than their own gradient",
-                proof=f"no operation carries the gradient of {name} into its new values, which "
-                f"come from {sources or 'no gradient at all'}; {proof}",
-            )
-        if verdict is Verdict.CLIMBS:
-            return replace(
-                finding,
-                # A plain tensor that climbs is an attack on a model, or a picture of its features.
-                severity="warning" if first.parameter.is_trainable else "note",
-                message="weights move up their gradient",
-                why="each step raises the value that backward was called on",
-                proof=proof,
-                help="subtract the gradient. To maximise on purpose, negate the loss or set "
-                "`maximize=True` in the parameter group",
-            )
-        noise = ", and random numbers are mixed into it" if first.noise else ""
-        return replace(finding, proof=f"{proof}, which is chance{noise}")
-
-    def _note_noise(self, noise: Trace, parameters: list[TrackedParameter], step: int) -> None:
-        if noise:
-            self._note(locate(noise), step, "random numbers are mixed into the update", parameters)
-
-    def _note_clipping(
-        self,
-        looks: dict[TrackedParameter, Look],
-        gradients: dict[TrackedParameter, Snapshot | None],
-        trace: Trace,
-        step: int,
-    ) -> None:
-        changes = {p: snapshots.compare(look.gradient, gradients[p]) for p, look in looks.items()}
-        if clipped := [p for p, c in changes.items() if c.limit or 0 < (c.factor or 0) < 1]:
-            message = "the optimizer's step clips the gradients, or scales them down"
-            self._note(locate(trace), step, message, clipped)
-
-    def _note(
-        self, location: Location, step: int, message: str, parameters: list[TrackedParameter]
-    ) -> None:
-        affected = self.run.listed(parameters)
-        self.run.findings.add(
+        self.run.findings.add_once(
             Finding(
                 rule=self.name,
-                severity="note",
-                location=location,
-                step=step,
-                message=message,
-                affected=affected,
+                severity="warning",
+                location=step.location,
+                message="weights are stepped twice",
+                why=_HELD_TWICE,
+                help="give each weight to the optimizer once. `model.parameters()` does that for "
+                "tied weights, and a list that is put together from modules does not",
+                affected=self.run.listed(parameters),
             )
         )
-
-
-def _is_real(look: Look) -> bool:
-    samples = [snapshot.sample for snapshot in (look.before, look.gradient, look.after)]
-    is_aligned = len({sample.shape for sample in samples}) == 1
-    return is_aligned and bool(samples[1].any() and np.isfinite(samples).all())
 
 
 def _layout_hints(step: OptimizerStep) -> dict[TrackedParameter, str]:
     """What is unusual about each weight's memory, in case that its step turns out wrong."""
-    addresses = Counter(address_of(local(tensor)) for tensor in step.tracked.tensors())
+    stepped = [t for t in step.tracked.tensors() if gradient_of(t) is not None and t.numel()]
+    addresses = Counter(address_of(local(tensor)) for tensor in stepped)
     hints = {}
     for parameter, tensor in alive(step.parameters):
         gradient = gradient_of(tensor)
-        if addresses[address_of(local(tensor))] > 1:
-            hints[parameter] = "the optimizer holds this memory twice, and steps it for each"
+        if (address := address_of(local(tensor))) and addresses[address] > 1:
+            hints[parameter] = _HELD_TWICE
         elif gradient is not None and not gradient.is_sparse:
             parts = [gradient, *tensors_in(dict(step.optimizer.state.get(tensor, {})))]
             if any(p.shape == tensor.shape and p.stride() != tensor.stride() for p in parts):
