@@ -119,3 +119,42 @@ def test_stretch_with_autograd_off_is_one_finding_even_if_the_switch_is_out_of_s
 
     (finding,) = audit(program).findings
     assert len(finding.params) == 4
+
+
+def adjoint_method(steps, sign=1):
+    """Euler's method, with a backward that integrates the state and its adjoint in reverse."""
+
+    def program(net):
+        def field(state):
+            return net.body(state).tanh()[:, :6] / steps
+
+        class Solve(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, *weights):
+                state = net.x
+                for _ in range(steps):
+                    state = state + field(state)
+                ctx.end = state
+                return state.clone()
+
+            @staticmethod
+            @torch.enable_grad()
+            def backward(ctx, adjoint):
+                state, totals = ctx.end, [0, 0]
+                for _ in range(steps):
+                    change = field(state := state.detach().requires_grad_())
+                    back, *parts = torch.autograd.grad(change, [state, *weights], adjoint)
+                    state, adjoint = state - change, adjoint + sign * back
+                    totals = tuple(map(torch.add, parts, totals))
+                return totals
+
+        weights = [*net.body.parameters()]
+        return Solve.apply(*weights).square().mean()
+
+    return program
+
+
+def test_discretisation_error_of_the_adjoint_method_is_a_note_and_a_wrong_sign_is_not():
+    assert rules(adjoint_method(30)) == [("wrong-backward", "note")]
+    assert rules(adjoint_method(30, sign=-1)) == [("wrong-backward", "error")]
+    assert rules(implicit_layer(lambda net: 1.02 * net.hidden())) == [("wrong-backward", "error")]

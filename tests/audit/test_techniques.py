@@ -144,6 +144,11 @@ class Clip(torch.autograd.Function):
         return grad * ((u >= 0) & (u <= bound)), (grad * (u > bound)).sum()
 
 
+def observed(h):
+    scale, zero = h.detach().abs().amax() / 7, torch.tensor(0, dtype=torch.int32)
+    return torch.fake_quantize_per_tensor_affine(h, scale, zero, -8, 7)
+
+
 def learnt_bound(net):
     bound = 0.3 + net.head.bias[0].abs()
     return net.loss(Clip.apply(net.body(Clip.apply(net.x, bound)), bound))
@@ -213,6 +218,7 @@ TECHNIQUES = {
         through(per_row_int8),
         through(passed(lambda h: h.to(torch.float8_e4m3fn).float())),
         learnt_bound,
+        through(observed),
     ],
     "surrogate-gradient": [
         through(custom(spike, lambda u, g: g / (1 + 4 * u.abs()) ** 2)),
@@ -309,6 +315,11 @@ LOOKALIKES = [
 def test_fault_that_resembles_a_technique_or_lies_beside_one_still_fails(program):
     report = audit(program, allow=[*DESCRIPTIONS])
     assert not report.ok, report
+
+
+def test_quantiser_that_detaches_on_two_lines_is_one_finding():
+    (finding,) = audit(through(scaled_rounding)).findings
+    assert set(finding.params) == {"body.weight", "body.bias"}
 
 
 def test_rounding_phantom_beside_an_allowed_estimator_still_fails():

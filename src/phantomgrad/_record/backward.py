@@ -39,6 +39,7 @@ class _Running:
     marks: dict[Value, object]
     collectives: int
     deposits: list[tuple[Value, Tensor]] = field(default_factory=list)
+    asks_autograd: bool = False
 
 
 class BackwardObserver:
@@ -179,7 +180,10 @@ class BackwardObserver:
         def collect(grad: Tensor | None) -> None:
             # An implicit layer's backward may call `autograd.grad` for the weights. It then returns
             # what it got, so that would count twice.
-            if grad is None or (self._running and not graph.is_accumulating(value.leaf)):
+            if grad is None:
+                return
+            if self._running and not graph.is_accumulating(value.leaf):
+                self._running[-1].asks_autograd = True
                 return
             grad = arrived(grad)
             if self._is_too_large(id(value.leaf)) or (
@@ -236,6 +240,7 @@ class BackwardObserver:
                 nested=bool(deposits),
                 unseen=frozenset(unseen),
                 has_collectives=talks or custom.has_collectives,
+                asks_autograd=running.asks_autograd,
             )
             if is_dropped:  # the replay runs it again, and may then get another gradient
                 self._hazards.append(Hazard("repeated", entry.trace, list(entry.results)))

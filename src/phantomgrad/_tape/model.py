@@ -188,6 +188,8 @@ class ObservedBackward:
     """Parameters whose `.grad` it wrote by hand."""
     has_collectives: bool = False
     """It talked to other ranks, so one rank alone cannot say whether it is right."""
+    asks_autograd: bool = False
+    """It called `autograd.grad` for the weights, as the adjoint method does."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,11 +91,16 @@ def differentiate(
     evaluate: Evaluate = run,
 ) -> list[Tensor | None]:
     """Autograd's gradient for each live input of a call, given its results' adjoints."""
+    # Fake quantisers refuse a derivative for a scale that an observer has set.
+    is_strict = call.name in operators.FAKE_QUANTISING
+    wanted = [
+        value.tracked if is_strict and n else value.live for n, value in enumerate(call.inputs)
+    ]
     tensors, leaves = [], []
-    for value, tensor in zip(call.inputs, inputs, strict=True):
+    for is_wanted, tensor in zip(wanted, inputs, strict=True):
         if tensor.is_inference():
             tensor = tensor.clone()
-        if value.live:
+        if is_wanted:
             leaves.append(tensor := tensor.detach().requires_grad_())
         tensors.append(tensor)
     results = graph.with_grad(evaluate, call, tensors)
@@ -109,7 +114,7 @@ def differentiate(
     if not outputs:
         return [None] * len(tensors)
     grads = iter(graph.vector_jacobian(outputs, leaves, seeds, shallow=call.info.is_builtin))
-    return [next(grads) if value.live else None for value in call.inputs]
+    return [next(grads) if is_wanted else None for is_wanted in wanted]
 
 
 def backward(entry: Entry, adjoints: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -101,9 +101,14 @@ FLAT = 0.25
 """A quantiser's true slope is below this share of the one that backward claims. It is not 0 where
 the scale comes from the data: a mean over n elements adds 1/sqrt(n), which is this for 16."""
 
-NO_EFFECT = 1e-3
-"""A gap that changes no element of a gradient by more than this share of it is as harmless as
-`gradient` of float32, under any optimizer: Adam, too, goes by each element's own size."""
+NO_EFFECT = 0.01
+"""What is left of parts that cancel is harmless if it changes no element of a gradient by more
+than this share. A solver's step-size control leaves up to three times the solver's tolerance, and
+1e-3 is the loosest in common use."""
+
+DISCRETISED = 0.05
+"""How far the adjoint method's gradient may be off, in norm: it solves an equation of its own, with
+its own discretisation error. Ten steps of Euler's method leave about 0.5%."""
 
 NEARLY_CANCELLED = 0.1
 """What is left of parts that cancel up to a method's own error, such as a solver's tolerance.

@@ -28,6 +28,7 @@ from phantomgrad._tape.numerics import (
     joint_norm,
     norm,
     norms,
+    rms,
     single,
     unwiden,
 )
@@ -165,6 +166,19 @@ class Audit:
             for name, part in effect.items()
             if name not in uncancelled or norm(part) > floor * norm(uncancelled[name])
         }
+
+    def changes_little(self, missing: Effect, share: float) -> bool:
+        """Whether a gap is within this share of each element of the gradient.
+
+        An element that chance has brought near 0 is judged by the others. One at 0 is not.
+        """
+        for name, gap in missing.items():
+            if name not in self.gradient:
+                return False
+            size = finite(self.gradient[name]).abs()
+            if bool((gap.abs() > share * size.clamp(min=rms(size)) * (size > 0)).any()):
+                return False
+        return True
 
     def is_received(self, value: Value) -> bool:
         """Whether a value that autograd does not know was computed from a collective's result."""

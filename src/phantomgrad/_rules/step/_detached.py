@@ -29,7 +29,11 @@ def technique(
 
     `are_trained`: all the weights that it cuts off get a gradient by some other path.
     """
-    names = Counter(_technique(around, join) for join in joins)
+    named = [(_technique(around, join), join) for join in joins]
+    if any(name is Technique.SCORE_FUNCTION for name, _ in named):
+        # What an environment makes of an action comes back as states and rewards.
+        named = [(name, join) for name, join in named if name or not _is_from_outside(around, join)]
+    names = Counter(name for name, _ in named)
     if None in names:
         return Technique.DETACHED_INPUT if are_trained and _is_input(around, joins) else None
     # The other uses on such a line serve this one: a quantiser's scale, or a sample's reward.
@@ -98,7 +102,7 @@ def _is_log_probability(around: Surroundings, value: Value) -> bool:
         entry.call.name in operators.LOG_PROBABILITIES
         or entry.custom is not None
         or (entry.call.name == "pow" and around.made_by(entry.call.inputs[0]) == "sub")
-        for entry in around.formula([value], 2 * FEW)
+        for entry in around.formula([around.origin(value)], 2 * FEW)
     )
 
 
@@ -149,11 +153,12 @@ def _is_advantage(around: Surroundings, join: Join) -> bool:
     """
     if join.name != "mul" or not _is_log_probability(around, scores := join.tracked[0]):
         return False
+    if _is_from_outside(around, join):
+        return True
     if _shared_scores(around, join):
         weights = finite(join.detached.data)
         return around.made_by(scores) != "exp" and bool(weights.min() < 0 < weights.max())
-    steps = around.formula([join.detached])
-    return any(e.call.name in ("sub", "rsub") or e.call.op in synthetic.GUESSED for e in steps)
+    return any(entry.call.name in ("sub", "rsub") for entry in around.formula([join.detached]))
 
 
 def _is_input(around: Surroundings, joins: Sequence[Join]) -> bool:
@@ -176,6 +181,10 @@ def _is_input(around: Surroundings, joins: Sequence[Join]) -> bool:
             return False
         is_read |= is_step or later[0] in LAYERS
     return is_read
+
+
+def _is_from_outside(around: Surroundings, join: Join) -> bool:
+    return any(entry.call.op in synthetic.GUESSED for entry in around.formula([join.detached]))
 
 
 def _shared_scores(around: Surroundings, join: Join) -> bool:

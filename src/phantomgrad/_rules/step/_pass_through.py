@@ -130,5 +130,5 @@ def rounds_in(entries: Iterable[Entry]) -> bool:
 
 def is_spike(around: Surroundings, value: Value) -> bool:
     """A spike is detached to reset its neuron, so that only a surrogate's gradient is cut."""
-    steps = [entry for entry in around.formula([value], FEW // 2) if entry.custom is not None]
+    steps = [entry for entry in around.formula([value], FEW) if entry.custom is not None]
     return bool(steps) and _is_binary(steps[0].results[0].data)

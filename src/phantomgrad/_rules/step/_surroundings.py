@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -126,6 +127,11 @@ class Surroundings:
                 if user.index not in seen:
                     seen.add(user.index)
                     heapq.heappush(queue, user.index)
+
+    def before_next_layer(self, start: Entry) -> list[Entry]:
+        """The rest of an entry's formula, of which a batch of small products may be a part."""
+        later = (entry for entry, _ in self.onward(start, 2 * FEW))
+        return list(itertools.takewhile(lambda e: e.call.name not in LAYERS - {"bmm"}, later))
 
     def ends_in(self, entry: Entry, name: str, limit: int = FEW) -> bool:
         """Whether every path from an entry to the loss soon passes through this operator."""

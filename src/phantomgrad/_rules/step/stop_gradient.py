@@ -6,7 +6,7 @@ A value that was computed from the weights leaves the graph and still reaches th
 `detach`, `.data`, `no_grad`, `.item()`, `.tolist()`, NumPy or `torch.tensor`, or because a tensor
 was changed behind autograd's back. There is no finding if the missing parts of the gradient cancel,
 as for the detached maximum in log-sum-exp. If they nearly cancel, and change no element of any
-gradient by 0.1%, as for a solver's choice of step size, it is a note.
+gradient by 1%, as for a solver's choice of step size, it is a note.
 
 ## Why it matters
 
@@ -40,7 +40,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from phantomgrad import _techniques
@@ -52,7 +51,7 @@ from phantomgrad._rules.step._break_site import BreakSites, is_power_iteration
 from phantomgrad._rules.step._surroundings import Join, Surroundings
 from phantomgrad._tape import errors, reverse, synthetic, tolerances
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._tape.numerics import finite, joint_norm, norm, rms, same, scramble, widen
+from phantomgrad._tape.numerics import finite, joint_norm, norm, same, scramble, widen
 from phantomgrad._tape.reverse import Visit
 
 _USES = 4  # a loop repeats one use, and a few of its turns show what that is
@@ -64,6 +63,12 @@ class _Break(Cause):
     entries: dict[Entry, None] = dataclasses.field(default_factory=dict)
     """The entries at which tracked values leave the graph."""
     measured: bool = True
+    technique: _techniques.Technique | None = None
+
+    @property
+    def active(self) -> list[Entry]:
+        """Some of torch's functions clamp a value out of autograd's sight, and change nothing."""
+        return [entry for entry in self.entries if not _is_idle_overwrite(entry)]
 
 
 class StopGradient:
@@ -121,7 +126,27 @@ class StopGradient:
         if len(effects) > 1 and self._cancel_together(effects):
             return
         for cause, effect in effects:
+            cause.technique = self._technique(cause, effect)
+        for cause, effect in self._one_for_each_estimator(effects):
             yield self._finding(cause, effect)
+
+    def _one_for_each_estimator(
+        self, effects: list[tuple[_Break, Effect]]
+    ) -> list[tuple[_Break, Effect]]:
+        """A quantiser may detach on several lines of one formula. The last one stands for all."""
+        kept, estimators = [], dict[Entry, Effect]()
+        for cause, effect in sorted(
+            effects, key=lambda pair: -max(e.index for e in pair[0].entries)
+        ):
+            joins = [join.entry for join in self._uses(cause)] if cause.technique else []
+            later = (entry for join in joins for entry in self._around.before_next_layer(join))
+            if total := next((estimators[entry] for entry in later if entry in estimators), None):
+                total |= {name: total.get(name, 0) + part for name, part in effect.items()}
+                continue
+            kept.append((cause, effect))
+            if cause.technique is _techniques.Technique.STRAIGHT_THROUGH:
+                estimators |= dict.fromkeys(joins, effect)
+        return kept
 
     def _effect(self, cause: _Break) -> Effect:
         if not cause.measured and _detached.restores_its_value(self._uses(cause)):
@@ -148,10 +173,8 @@ class StopGradient:
     def _exits_of(self) -> Callable[[Value], set[Entry]]:
         return functools.cache(self._around.exits)
 
-    def _technique(
-        self, cause: _Break, entries: list[Entry], effect: Effect
-    ) -> _techniques.Technique | None:
-        overwrites = [entry for entry in entries if entry.call.op is synthetic.bypass]
+    def _technique(self, cause: _Break, effect: Effect) -> _techniques.Technique | None:
+        overwrites = [entry for entry in cause.active if entry.call.op is synthetic.bypass]
         with errors.tolerated():  # a name is never worth the finding
             if not overwrites:
                 are_trained = effect.keys() <= self._audit.gradient.keys()
@@ -168,15 +191,8 @@ class StopGradient:
         A faint phantom is small too, but it has no parts that cancel.
         """
         audit = self._audit
-        if not (cause.measured and effect.keys() <= audit.gradient.keys()):
+        if not (cause.measured and audit.changes_little(effect, tolerances.NO_EFFECT)):
             return False
-        for name, gap in effect.items():
-            size = finite(audit.gradient[name]).abs()
-            # An element that chance has brought near 0 is judged by the others. One at 0 is not.
-            least = tolerances.NEGLIGIBLE_GRADIENT * rms(size)
-            size = torch.where(size > 0, size.clamp(min=least), 0)
-            if bool((gap.abs() > tolerances.NO_EFFECT * size).any()):
-                return False
         gross = joint_norm(audit.effect(cause.gross).values())
         return joint_norm(effect.values()) < tolerances.NEARLY_CANCELLED * gross
 
@@ -254,9 +270,7 @@ class StopGradient:
         return True
 
     def _finding(self, cause: _Break, effect: Effect) -> Finding:
-        # Some of torch's own functions clamp a value out of autograd's sight, and change nothing.
-        active = [entry for entry in cause.entries if not _is_idle_overwrite(entry)]
-        audit, entry = self._audit, next(iter(active or cause.entries))
+        audit, entry = self._audit, next(iter(cause.active or cause.entries))
         site = self._sites.of(entry)
         if entry.checkpoint:
             return recompute.never_run(audit, cause.location, effect)
@@ -276,7 +290,7 @@ class StopGradient:
             proof=proof,
             affected=affected,
             evidence=evidence,
-            **_techniques.fields(self._technique(cause, active, effect), site.help),
+            **_techniques.fields(cause.technique, site.help),
         )
 
 
