@@ -179,7 +179,7 @@ def dry_run_and_skipped_batches():
 def schedule_from_zero_to_zero():
     optimizer = torch.optim.AdamW((model := mlp()).parameters(), lr=1e-3, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda s: min(s**4 / 1e4, 0.1 ** (s - 10))
+        optimizer, lambda s: min(s**4 / 1e4, 0.4 ** (s - 10))
     )
     for batch in batches(30):
         train_step(model, optimizer, batch)
