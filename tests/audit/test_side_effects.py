@@ -142,6 +142,7 @@ def test_ctrl_c_at_any_moment_leaves_everything_restored():
         )
 
     def audit_until(call):
+        """How many calls the audit made, or None if it was interrupted."""
         calls = 0
 
         def count(*_):
@@ -152,15 +153,18 @@ def test_ctrl_c_at_any_moment_leaves_everything_restored():
         sys.settrace(count)
         try:
             pg.audit(lambda: model(x).square().mean(), model)
+        except KeyboardInterrupt:
+            return None
         finally:
             sys.settrace(None)
         return calls
 
     audit_until(None)
-    before, total = state(), audit_until(None)
+    # Finalizers of earlier tests' garbage would add calls, and swallow an interrupt.
+    gc.collect()
+    before, total = state(), min(audit_until(None) for _ in range(2))
     for call in random.Random(0).sample(range(1, total), 60):
-        with pytest.raises(KeyboardInterrupt):
-            audit_until(call)
+        assert audit_until(call) is None, call
         assert state() == before, call
 
 

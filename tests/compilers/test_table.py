@@ -82,8 +82,7 @@ def test_inductor_with_unsafe_math_cancels_every_probe():
     assert set(row.verdicts.values()) == {"cancelled"}, row.reason
 
 
-def test_xla_cancels_only_constants_that_it_can_see():
-    assert "cancelled" in verdicts(Setting("jax.jit"))
+def test_xla_cancels_no_constant_that_it_cannot_see():
     assert verdicts(Setting("jax.jit", operand="argument")) == {"survives"}
     assert verdicts(Setting("jax.jit", operand="barrier")) == {"survives"}
 

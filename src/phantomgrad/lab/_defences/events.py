@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ _KINDS = {
 def counting() -> Iterator[Counter[str]]:
     """The number of events of each kind inside the block."""
     counts = Counter(dict.fromkeys(_KINDS.values(), 0))
+    gc.collect()  # or the finalizer of some older object might open a file inside the block
     _listeners().append(counts)
     try:
         yield counts
@@ -40,8 +42,8 @@ def _listeners() -> list[Counter[str]]:
     listeners: list[Counter[str]] = []
 
     def hook(event: str, arguments: object) -> None:
-        if event in _KINDS:
-            for counts in listeners:
+        for counts in listeners:
+            if event in _KINDS:
                 counts[_KINDS[event]] += 1
 
     sys.addaudithook(hook)
