@@ -106,6 +106,12 @@ def replicas(wrapper: DistributedDataParallel) -> Iterator[tuple[Tensor, tuple[i
         yield parameter, () if name in wrapper.parameters_to_ignore else ranks
 
 
+def has_gradient_elsewhere(weight: Any) -> bool:
+    """Whether a DTensor's gradient is laid out otherwise, so that its step holds a collective."""
+    gradient = weight.grad if is_dtensor(weight) else None
+    return gradient is not None and gradient.placements != weight.placements
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor or a flat parameter, of which ranks may hold different parts."""
     return hasattr(tensor, "placements") or hasattr(tensor, "_is_flat_param")

@@ -132,8 +132,7 @@ def _other_operand(node: Node) -> Tensor | complex | None:
 
 def _number(value: Tensor | complex | None, default: float | None = None) -> Snapshot | float:
     if isinstance(value, Tensor):
-        with unseen():
-            return snapshots.take(value * 1.0) or 1.0
+        return snapshots.take_number(value) or 1.0
     return float(abs(value if value is not None else default or 0.0))
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from phantomgrad._frames import Trace, capture
-from phantomgrad._torch.loop_nodes import Node, memory_of, next_number, number_of, unseen
+from phantomgrad._torch.loop_nodes import Node, memory_of, next_number, number_of
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import Operation
 from phantomgrad._watch.parameters import TrackedParameter
@@ -92,8 +92,7 @@ class Sum:
 def factor_of(constant: object) -> Factor | None:
     """A single number without a graph, as a factor."""
     if isinstance(constant, Tensor) and constant.numel() == 1 and not constant.requires_grad:
-        with unseen():
-            constant = snapshots.take(constant * 1.0)
+        constant = snapshots.take_number(constant)
     return Factor(constant) if isinstance(constant, Snapshot | int | float) else None
 
 

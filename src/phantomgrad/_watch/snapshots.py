@@ -124,6 +124,15 @@ def take(tensor: Tensor | None, size: int = SAMPLE_SIZE, *, sums: bool = True) -
         return Snapshot(torch.cat([sample, both]), dense.dtype, has_sums=True)
 
 
+def take_number(tensor: Tensor) -> Snapshot | None:
+    """As `take`, for a tensor of one element of any dtype."""
+    # Inside `unseen`, an operation on a DTensor or another wrapper would crash the process.
+    if type(plain := loop_nodes.local(tensor)) not in _PLAIN:
+        return None
+    with unseen():
+        return take(plain * 1.0)
+
+
 def can_take(tensor: Tensor) -> bool:
     with unseen():
         return readable(tensor) is not None

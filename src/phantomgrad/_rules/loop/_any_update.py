@@ -22,6 +22,7 @@ from phantomgrad._rules.loop._descent import Evidence, Look, Verdict
 from phantomgrad._rules.loop._formula import can_redo
 from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import plain_step
+from phantomgrad._torch.distributed import has_gradient_elsewhere
 from phantomgrad._torch.loop_nodes import gradient_of
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
@@ -77,6 +78,8 @@ class AnyUpdate(LoopRule):
         flow = Flow() if self.run.is_tracing and not tracked.has_formula else None
         self._turn = turn = _Turn(flow, is_fresh=not tracked.steps and not tracked.is_resumed)
         for parameter, tensor in alive(step.parameters):
+            if has_gradient_elsewhere(tensor):
+                continue  # One rank cannot tell what the step is given, so it stays unproved.
             if (gradient := gradient_of(tensor)) is not None and not can_redo(kind, tensor):
                 weight, sample = found.weights.get(parameter), snapshots.take_dense(gradient)
                 turn.starts |= {parameter: (weight, sample)} if weight and sample else {}

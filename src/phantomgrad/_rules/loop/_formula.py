@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from phantomgrad._tape import tolerances
 from phantomgrad._torch import plain_step
+from phantomgrad._torch.distributed import has_gradient_elsewhere
 from phantomgrad._torch.loop_nodes import gradient_of, local, unseen
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.snapshots import Array, Snapshot
@@ -51,7 +52,7 @@ def can_redo(kind: type[Optimizer] | None, weight: Tensor) -> bool:
     return (
         kind is not None
         and gradient is not None
-        and not gradient.is_sparse
+        and not (gradient.is_sparse or has_gradient_elsewhere(weight))
         and (is_small or plain_step.elementwise_class(kind) is not None)
         and all(snapshots.can_take(tensor) for tensor in (weight, gradient))
     )
