@@ -241,6 +241,7 @@ def _other_ranks(audit: Audit, crossings: Crossings) -> Iterator[Unchecked]:
         for exchange in crossings.exchanges
         if exchange.received and exchange.sent and exchange.position in used
     ]
+    found += [("a hook", trace) for trace in crossings.hooks.values()]
     found = [*found, *crossings.unknown] or [("DTensor", ())] * crossings.needs_replay
     for name, trace in dict.fromkeys(found):
         reason = f"{name} sends values between processes. `watch` and `run` audit ranks together"

@@ -142,12 +142,16 @@ def unwrapped(rank, fault=None):
     return model
 
 
-def pipeline(rank, fault=None, *, schedule="1F1B"):
-    size, each = dist.get_world_size(), 2 if schedule.startswith("Interleaved") else 1
+def pipeline(rank, fault=None, *, schedule="1F1B", replicas=1):
+    size, each = dist.get_world_size() // replicas, 2 if schedule.startswith("Interleaved") else 1
+    mesh = init_device_mesh("cpu", (replicas, size), mesh_dim_names=("dp", "pp"))
+    (replica, rank), group = divmod(rank, size), mesh["pp"].get_group()
     layers = [nn.Sequential(nn.Linear(8, 8), Block(8)) for _ in range(size * each)]
     model = nn.ModuleDict({str(n): layers[n] for n in range(rank, size * each, size)})
+    for layer in model.values() if replicas > 1 else ():
+        fsdp.fully_shard(layer, mesh=mesh["dp"])
     stages = [
-        pipelining.PipelineStage(layer, int(n), size * each, torch.device("cpu"))
+        pipelining.PipelineStage(layer, int(n), size * each, torch.device("cpu"), group=group)
         for n, layer in model.items()
     ]
 
@@ -157,7 +161,7 @@ def pipeline(rank, fault=None, *, schedule="1F1B"):
     kind = pipelining.schedules.get_schedule_class(schedule)
     plan = kind(stages if each > 1 else stages[0], n_microbatches=4, loss_fn=loss)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    for x, y in batches(16):
+    for x, y in batches(16, seed=replica):
         optimizer.zero_grad()
         plan.step(*[x] * (rank == 0), target=y if rank == size - 1 else None)
         if fault == "own norm":

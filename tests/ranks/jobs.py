@@ -1,6 +1,7 @@
 """Run functions on several gloo ranks over loopback, in processes that import torch only once."""
 
 import contextlib
+import faulthandler
 import gc
 import linecache
 import multiprocessing
@@ -55,9 +56,11 @@ class Job:
             for pipe in self._pipes:
                 pipe.send((f"{folder}/store", function, arguments, options))
             answers = [_answer(pipe) for pipe in self._pipes]
-        if failures := [value for failed, value in answers if failed]:
+        failures = [value for failed, value in answers if failed]
+        if failures or any(failed is None for failed, _ in answers):
             self.__exit__()
             self.__enter__()
+        if failures:
             raise AssertionError(max(failures, key=len))
         return [value for _, value in answers]
 
@@ -91,7 +94,7 @@ def alarms(report):
 
 def assert_proved(report):
     assert alarms(report) == [], [f.message for f in report.findings if f.is_alarm]
-    assert [(item.reason, item.line) for item in report.unchecked] == []
+    assert not report.unchecked, [item.reason for item in report.unchecked]
     assert report.coverage["ranks"] == report.coverage["gradient"] == 1, report.unproved
 
 
@@ -101,12 +104,13 @@ def _answer(pipe):
     try:
         return pipe.recv()
     except EOFError:
-        return False, None
+        return None, None
 
 
 def _serve(pipe, rank, size):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", PHANTOMGRAD_DEBUG="1", PHANTOMGRAD_RANK_TIMEOUT="20")
     warnings.simplefilter("ignore")
+    faulthandler.enable(sys.__stderr__)
     torch.set_num_threads(1)
     gc.freeze()
     sys.path.append(str(Path(__file__).parents[2]))  # pytest names a test module `tests.ranks...`

@@ -95,7 +95,7 @@ def tensor_parallel(rank, fault=None, *, dtype=torch.float32, same_seed=False):
             hidden = hidden + inner + block.down.bias
         loss = cross_entropy(model.head(hidden).float(), y)
         with_phantom(loss, model.blocks[0].up.weight.float(), fault).backward()  # backward
-        group = None if fault == "wrong group" else replicas
+        group = {"wrong group": None, "other group": pair}.get(fault, replicas)
         for weight in model.parameters() if size > 2 else ():
             dist.all_reduce(weight.grad, group=group)  # reduce
             weight.grad /= dist.get_world_size(group)

@@ -89,7 +89,7 @@ FORMS = {
 
 
 def through_each(rank, wrong=()):
-    """One layer for each form. The `wrong` ones get their gradient from the other rank's rows."""
+    """One layer for each form. The `wrong` ones get the other rank's gradient, shifted."""
     torch.manual_seed(1 + rank)
     model = nn.ModuleDict({name: nn.Linear(8, 4, bias=False) for name in FORMS})
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -99,7 +99,7 @@ def through_each(rank, wrong=()):
         for name, form in FORMS.items():
             hidden = model[name](x)
             if name in wrong:
-                hidden = Pair.apply(hidden, torch.clone, passed_on)
+                hidden = Pair.apply(hidden, torch.clone, lambda grad: passed_on(grad.roll(1)))
             hidden = Pair.apply(hidden, *form) if isinstance(form, tuple) else form(hidden)
             loss = loss + (hidden + rank).sin().mean()
         loss.backward()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ranks import engines, programs
+from ranks import engines, layers, programs
 from ranks.jobs import alarms, assert_proved
 
 HONEST = {
@@ -17,6 +17,15 @@ HONEST = {
     "token mean": ("two", programs.token_mean, {}),
     "token mean in the loss": ("two", programs.token_mean, {"divides": "loss"}),
     "logged sum": ("two", programs.data_parallel, {}),
+    "vocabulary": ("two", layers.vocabulary, {}),
+    "heads": ("two", layers.heads, {}),
+    "fused": ("two", layers.fused, {}),
+    "ring": ("four", layers.ring, {}),
+    "penalty": ("two", layers.penalty, {}),
+    "masters": ("two", layers.masters, {}),
+    "weighted": ("two", layers.weighted, {}),
+    "averaged": ("two", layers.averaged, {}),
+    "averaged by hand": ("two", layers.averaged, {"under_ddp": False}),
     "ddp": ("two", engines.ddp, {}),
     "fsdp1": ("two", engines.fsdp1, {}),
     "fsdp2 partly frozen": ("two", engines.fsdp2, {"frozen": True, "reentrant": True}),
@@ -28,6 +37,7 @@ HONEST = {
     "dtensor loss": ("two", engines.sequence_and_loss_parallel, {}),
     "dtensor unwrapped": ("two", engines.unwrapped, {}),
     "1f1b": ("four", engines.pipeline, {}),
+    "1f1b over fsdp2": ("four", engines.pipeline, {"replicas": 2}),
     "gpipe": ("two", engines.pipeline, {"schedule": "GPipe"}),
     "interleaved": ("two", engines.pipeline, {"schedule": "Interleaved1F1B"}),
 }
@@ -48,6 +58,21 @@ FAULTS = [
     ("batch statistic", "averaged", "reduce", "world size", "weight"),
     ("token mean", "averaged twice", "gradient", "logged loss", "weight"),
     ("token mean in the loss", "averaged twice", "loss", "logged loss", "weight"),
+    ("tensor and data", "other group", "reduce", "unsummed", "head.weight"),
+    ("vocabulary", "local softmax", "loss", "misdirected", "embed.weight"),
+    ("heads", "norm", "norm", "unsummed", "norm.weight"),
+    ("heads", "pairs", "pairs", "unsummed", "pairs.weight"),
+    ("heads", "summed too", "sum", "scaled", "head.weight"),
+    ("heads", "own norm", "clip", "clipped apart", "stem.weight"),
+    ("fused", "own input", "layer", "misdirected", "up.weight"),
+    ("fused", "averaged", "hook", "scaled", "head.weight"),
+    ("ring", "same way", "pass", "misdirected", "pairs.weight"),
+    ("ring", "untracked", "receive", "misdirected", "pairs.weight"),
+    ("penalty", "missing", "enter", "unsummed", "stem.weight"),
+    ("masters", "missing", "enter", "unsummed", "stem.weight"),
+    ("weighted", "clipped first", "clip", "clipped early", "weight"),
+    ("averaged", "loss divided", "backward", "logged loss", "weight"),
+    ("averaged by hand", "gradient divided", "divide", "logged loss", "weight"),
     ("fsdp1", "own norm", "clip", "clipped apart", "1._flat_param"),
     ("fsdp2 with replicas", "own norm", "clip", "clipped apart", "1.up.weight"),
     ("dtensor unwrapped", "placements", "unwrap", "unsummed", "head"),
@@ -86,6 +111,19 @@ def test_a_sum_over_ranks_is_a_fault_only_beside_a_logged_mean(two):
     assert_proved(two.report(programs.data_parallel, "summed"))
     report = two.report(programs.data_parallel, "summed", logs="mean")
     assert alarms(report) == [("parallel-gradient", "backward")]
+
+
+def test_a_weight_that_one_rank_steps_gets_the_shares_of_all(two):
+    report = two.watch(layers.owners)
+    assert (alarms(report), report.unchecked, report.coverage["ranks"]) == ([], (), 1)
+    assert alarms(two.report(layers.owners, "phantom")) == [("rounding", "phantom")]
+    assert alarms(two.report(layers.owners, "own norm")) == [("parallel-gradient", "clip")]
+
+
+def test_a_schedule_that_splits_backward_is_unchecked_and_keeps_no_rank_waiting(two):
+    report = two.report(engines.pipeline, schedule="InterleavedZeroBubble")
+    assert alarms(report) == []
+    assert any("not come from a plain `backward`" in item.reason for item in report.unchecked)
 
 
 def test_shards_from_one_seed_are_unchecked_and_not_blamed(two):

@@ -20,7 +20,7 @@ from phantomgrad._tape.errors import Abort
 from phantomgrad._tape.exchanges import Exchange, Form
 from phantomgrad._tape.model import Entry, Seeds, Value
 from phantomgrad._tape.numerics import dense, single
-from phantomgrad._torch.collectives import Kind
+from phantomgrad._torch.collectives import TransferKind
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,9 @@ class TruePass:
             give, take = (
                 functools.partial(act, name, exchange) for act in (self._give, self._take)
             )
-            if exchange.transfer.kind is Kind.ALL_REDUCE or forwarded & set(exchange.received):
+            if exchange.transfer.kind is TransferKind.ALL_REDUCE or forwarded & set(
+                exchange.received
+            ):
                 due[exchange.position].append(give)
             else:
                 uses = (first_use.get(value, last) for value in exchange.received)
@@ -167,7 +169,7 @@ class TruePass:
                 Form.of(value).zeros() if gradient is None else dense(gradient).contiguous()
                 for value, gradient in zip(exchange.received, found, strict=True)
             ]
-            if transfer.kind is Kind.ALL_REDUCE:  # each rank adds up one piece: see `_take`
+            if transfer.kind is TransferKind.ALL_REDUCE:  # each rank adds up one piece: see `_take`
                 chunks = gradients[0].view(-1).tensor_split(len(transfer.ranks))
                 pieces = dict(zip(transfer.ranks, chunks, strict=True))
             else:
@@ -180,7 +182,7 @@ class TruePass:
         transfer, channel = exchange.transfer, self._channel
         arrived = {peer: channel.receive(peer, name) for peer in transfer.targets(channel.rank)}
         given = {peer: piece for peer, piece in arrived.items() if piece is not None}
-        if transfer.kind is Kind.ALL_REDUCE:
+        if transfer.kind is TransferKind.ALL_REDUCE:
             # Going through pieces, as a ring does, sends each element twice and not once a rank.
             pieces_in = [single(piece.cpu()) for piece in given.values()]
             total = torch.stack(pieces_in).sum(0) if given else None

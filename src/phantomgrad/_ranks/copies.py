@@ -15,13 +15,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+from phantomgrad._ranks import sketch
 from phantomgrad._ranks.statement import Holding
 
 Link = Callable[[Holding], Iterable[Hashable]]
 """Gives some keys for a holding. Holdings that share a key are joined."""
 
 
-class Evidence(enum.IntEnum):
+class Certainty(enum.IntEnum):
     """How sure it is that some tensors are copies."""
 
     DOUBTFUL = enum.auto()
@@ -36,7 +37,7 @@ class Weight:
     """One weight of the whole job, with all its copies and their parts."""
 
     holdings: Sequence[Holding]
-    evidence: Evidence
+    evidence: Certainty
 
 
 def weights(holdings: Sequence[Holding], stages: Sequence[int]) -> list[Weight]:
@@ -55,20 +56,20 @@ def weights(holdings: Sequence[Holding], stages: Sequence[int]) -> list[Weight]:
         is_unique = not holding.is_constant and counts[holding.rank, start] == 1
         if is_unique and start in tables:
             yield "table", start
-        if holding.applied is not None and any(holding.applied):
-            yield "gradient", "" if is_unique else name, start, tuple(holding.applied)
+        if holding.applied and holding.applied != sketch.ZERO:
+            yield "gradient", "" if is_unique else name, start, holding.applied
 
     groups = joined(holdings, equal)
     names = Counter((g[0].names[0], stages[g[0].rank]) for g in groups if g[0] in varied)
     # Once any weight differs between ranks, those that do not were made equal on purpose.
     are_seeded_apart = max(names.values(), default=0) > 1
 
-    def evidence(group: Sequence[Holding]) -> Evidence:
+    def evidence(group: Sequence[Holding]) -> Certainty:
         if len(joined(group, declared)) == 1 or len({stages[h.rank] for h in group}) > 1:
-            return Evidence.CERTAIN
+            return Certainty.CERTAIN
         if not are_seeded_apart or any(holding.may_be_slice for holding in group):
-            return Evidence.DOUBTFUL
-        return Evidence.CERTAIN if group[0] in varied else Evidence.INFERRED
+            return Certainty.DOUBTFUL
+        return Certainty.CERTAIN if group[0] in varied else Certainty.INFERRED
 
     return [Weight(group, evidence(group)) for group in groups]
 

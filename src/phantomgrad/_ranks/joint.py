@@ -13,27 +13,28 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from phantomgrad._ranks import adjoint, blame, sketch, sources, verdict
+from phantomgrad._ranks import adjoint, blame, own_terms, sketch, sources
 from phantomgrad._ranks.adjoint import Manifest, TruePass
 from phantomgrad._ranks.channel import Channel, Unreachable
+from phantomgrad._ranks.judge import judge
 from phantomgrad._ranks.membership import Membership
 from phantomgrad._ranks.paths import Paths
 from phantomgrad._ranks.recording import Recording
 from phantomgrad._ranks.shards import Gatherer
 from phantomgrad._ranks.sources import Feed, Start
-from phantomgrad._ranks.statement import Holding, Statement
-from phantomgrad._ranks.verdict import Cause, Problem, Verdict
+from phantomgrad._ranks.statement import Holding, Scaling, Statement
+from phantomgrad._ranks.verdict import Problem, RankVerdict
+from phantomgrad._tape.exchanges import Crossings
 from phantomgrad._tape.model import Seeds
 from phantomgrad._tape.numerics import epsilon
 from phantomgrad._torch import distributed
 from phantomgrad._torch.dynamo import uncompiled
-from phantomgrad._torch.sharding import GatheredWeights, Part
+from phantomgrad._torch.sharding import GatheredWeights, WeightPart
 
 
 class Unprepared(Exception):
@@ -54,12 +55,15 @@ class _Pass:
 class Trained:
     """A part of a weight, with what the watcher knows of it."""
 
-    part: Part
+    part: WeightPart
     names: Sequence[str]
     start: Start
     first_use: int
-    factors: Sequence[tuple[str, float]]
+    scalings: Sequence[Scaling]
     is_edited: bool
+    is_combined: bool
+    """Whether a line has reduced its gradient over ranks."""
+    is_stepped: bool = True
 
 
 class JointAudit:
@@ -75,6 +79,7 @@ class JointAudit:
         self._eps = 0.0
         self._paths: Paths | None = None
         self._true: dict[int, Tensor] | None = None
+        self._own_terms: dict[int, Tensor] = {}
         self._replayed: list[int] = []
         self._later_stages: list[int] = []
         self._world: Channel | None = None
@@ -146,58 +151,73 @@ class JointAudit:
         self.turns += 1
         if self.turns == 1:
             self._differentiate(self._world, recording, serials)
-        true, is_known = self._true, serials == self._replayed
-        if true is None:
-            true, is_known = {}, self._passes.keys() >= set(applied)
-            for key, one in (pair for s in serials for pair in self._passes[s].delivered.items()):
-                true[key] = one + true.get(key, 0)
-        self._state(trained, true if is_known else {})
+        delivered: dict[int, Tensor] = {}
+        for key, one in (pair for s in serials for pair in self._passes[s].delivered.items()):
+            delivered[key] = one + delivered.get(key, 0)
+        if self._true is None:
+            self._state(trained, delivered if self._passes.keys() >= set(applied) else {}, {})
+        else:
+            self._state(trained, self._true if serials == self._replayed else {}, delivered)
 
     def _differentiate(
         self, world: Channel, recording: Recording | None, serials: Sequence[int]
     ) -> None:
         self._gatherer, self._replayed = Gatherer(world, self._gathered.by_key), list(serials)
-        mine = Manifest({}, (), ())
-        for name, _ in recording.crossings.unknown if recording else ():
+        crossings = recording.crossings if recording else Crossings()
+        for name, _ in crossings.unknown:
             self.failure = f"{name} sends values in a way that the auditor cannot read"
+        mine, terms = Manifest({}, (), ()), list[own_terms.SeededTerm]()
         if recording is not None and self.failure is None:
-            self._paths = Paths(recording.entries, recording.crossings)
-            self._later_stages = sorted(set(self._paths.later_stages(self._roots())))
-            mine = adjoint.manifest(self._paths, self._roots())
-        plan = world.decide([self.failure, asdict(mine)], _plan)
+            paths = self._paths = Paths(recording.entries, crossings)
+            self._later_stages = sorted(set(paths.later_stages(self._roots())))
+            mine, losses = adjoint.manifest(paths, self._roots()), paths.losses(self._roots())
+            if paths.receipts:
+                self._replay(recording, lambda: terms.extend(own_terms.split(paths, losses)))
+        plan = world.decide([self.failure, vars(mine), [t.addend for t in terms]], _plan)
         if isinstance(plan, str):
             raise Unprepared(plan)
-        if recording is not None and self._paths is not None:
-            crossings = self._paths.crossings
-            if plan or crossings.needs_replay or any(crossings.talks.values()):
-                self._true = self._replay(
-                    recording, self._paths, TruePass(self._paths, set(plan), world)
-                )
+        names, shortfalls = plan
+        if recording is None or not (
+            names or crossings.needs_replay or any(crossings.talks.values())
+        ):
+            return
+        self._true = self._true_pass(recording, TruePass(paths, set(names), world), losses)
+        if shortfalls is not None:
+            extra = [(t.value, t.seed * n) for t, n in zip(terms, shortfalls, strict=True) if n]
+            self._own_terms = self._true_pass(recording, TruePass(paths, set(names), world), extra)
 
-    def _replay(self, recording: Recording, paths: Paths, reverse: TruePass) -> dict[int, Tensor]:
+    def _true_pass(
+        self, recording: Recording, reverse: TruePass, seeds: Seeds
+    ) -> dict[int, Tensor]:
+        """The sketch of this rank's share of each leaf's gradient."""
         true: dict[int, Tensor] = {}
-        roots = self._roots()
-        sent = [value for exchange in paths.exchanges for value in exchange.sent]
-        failure = recording.replay(
-            [*(value for value, _ in roots), *sent],
-            lambda: reverse.run(
-                paths.losses(roots), lambda leaf, part: self._add(true, id(leaf), part)
-            ),
-        )
-        if failure is not None:
-            raise Unreachable(f"on rank {distributed.rank()}, {failure}")
+        self._replay(recording, lambda: reverse.run(seeds, lambda t, g: self._add(true, id(t), g)))
         return true
+
+    def _replay(self, recording: Recording, work: Callable[[], None]) -> None:
+        sent = [value for exchange in recording.crossings.exchanges for value in exchange.sent]
+        if failure := recording.replay([*(value for value, _ in self._roots()), *sent], work):
+            is_relayed = failure.startswith(("on rank ", "rank "))
+            raise Unreachable(failure if is_relayed else f"on rank {distributed.rank()}, {failure}")
 
     def _roots(self) -> Seeds:
         return [root for serial in self._replayed for root in self._passes[serial].roots]
 
-    def _state(self, trained: Sequence[Trained], true: Mapping[int, Tensor]) -> None:
-        feeds = self._feeds(trained)
+    def _state(
+        self,
+        trained: Sequence[Trained],
+        true: Mapping[int, Tensor],
+        delivered: Mapping[int, Tensor],
+    ) -> None:
         tables = set() if self._paths is None else sources.embedding_tables(self._paths)
-        shares = _read([true.get(id(one.part.leaf)) for one in trained])
-        gradients = [(one.part.gradient, one.part.offset) for one in trained]
-        given = _read([None if g is None else sketch.sketch(g, offset) for g, offset in gradients])
-        for one, share, applied, feed in zip(trained, shares, given, feeds, strict=True):
+        sketches: list[Tensor | None] = []
+        for one in trained:
+            key, gradient = id(one.part.leaf), one.part.gradient
+            sketches += true.get(key), self._own_terms.get(key)
+            sketches.append(delivered.get(key) if one.is_combined else None)
+            sketches.append(None if gradient is None else sketch.sketch(gradient, one.part.offset))
+        packed = iter(sketch.pack(sketches))
+        for one, feed in zip(trained, self._feeds(trained), strict=True):
             part, start = one.part, one.start
             # A penalty on FSDP's shards themselves adds to the gradient of the gathered weight.
             is_penalised = part.leaf is not part.named[0] and id(part.named[0]) in true
@@ -205,9 +225,12 @@ class JointAudit:
                 rank=distributed.rank(),
                 names=one.names,
                 numel=part.values.numel(),
-                true=share,
-                applied=applied,
-                factors=one.factors,
+                true=next(packed),
+                own_terms=next(packed),
+                delivered=next(packed),
+                applied=next(packed),
+                is_stepped=one.is_stepped,
+                scalings=one.scalings,
                 is_edited=one.is_edited or is_penalised,
                 first_use=one.first_use,
                 initial=start.fingerprint,
@@ -233,24 +256,27 @@ class JointAudit:
         for done in self._passes.values():
             done.roots = ()
 
-    def conclude(self, statement: Statement, next_step: int) -> tuple[Verdict, int]:
+    def losses(self) -> list[float]:
+        passes = (self._passes[serial] for serial in self._replayed)
+        return [float(done.loss) for done in passes if done.loss is not None]
+
+    def conclude(self, statement: Statement, next_step: int) -> tuple[RankVerdict, int]:
         """The verdict on this rank's weights, and the first rank's choice of the next step."""
         assert self._world is not None
-        losses = [loss for s in self._replayed if (loss := self._passes[s].loss) is not None]
         statement = dataclasses.replace(
             statement,
             holdings=[holding for holding, _ in self._holdings.values()],
-            loss=sum(map(float, losses)) if losses else None,
+            losses=self.losses(),
             feeds=self._later_stages,
             has_collectives=self._true is not None,
             eps=self._eps,
         )
         reply, step = self._world.decide(
-            asdict(statement), lambda cases: [(reply, next_step) for reply in _judge(cases)]
+            statement.to_json(), lambda cases: [(reply, next_step) for reply in _judge(cases)]
         )
         self._world.close()
         problems = [Problem(**problem) for problem in reply["problems"]]
-        return Verdict(**reply | {"problems": problems}), step
+        return RankVerdict(**reply | {"problems": problems}), step
 
     def culprit(self, problem: Problem, proved: Sequence[str]) -> blame.Culprit | None:
         if self._true is None or self._paths is None:
@@ -259,8 +285,7 @@ class JointAudit:
             {leaf for holding, leaf in self._holdings.values() if holding.names[0] in names}
             for names in (set(problem.local_names), set(proved))
         )
-        is_missing = problem.cause == Cause.UNSUMMED
-        return blame.culprit(self._paths, self._roots(), wrong, right, is_missing=is_missing)
+        return blame.culprit(self._paths, self._roots(), wrong, right, problem.cause)
 
     def close(self, error: BaseException | None = None) -> None:
         for channel in (self._shards[0] if self._shards else None, self._world):
@@ -269,23 +294,19 @@ class JointAudit:
 
 
 def _plan(cases: list[Any]) -> Sequence[Any]:
-    """For each rank, the exchanges to go back through, or else why the step cannot be audited."""
-    failures = [f"on rank {rank}, {why}" for rank, (why, _) in enumerate(cases) if why]
-    plans = None if failures else adjoint.carrying([Manifest(**fields) for _, fields in cases])
-    failures.append("the ranks have not recorded the same collectives")
-    return plans or [failures[0]] * len(cases)
+    """For each rank, the exchanges to go back through and the shortfalls of its terms, if any rank
+    has one. Or else why the step cannot be audited."""
+    failures, manifests, addends = zip(*cases, strict=True)
+    for rank, failure in enumerate(failures):
+        if failure:
+            return [f"on rank {rank}, {failure}"] * len(cases)
+    if (names := adjoint.carrying([Manifest(**fields) for fields in manifests])) is None:
+        return ["the ranks have not recorded the same collectives"] * len(cases)
+    shortfalls = own_terms.shortfalls([list(map(tuple, some)) for some in addends])
+    is_needed = any(map(any, shortfalls))
+    return [(n, some if is_needed else None) for n, some in zip(names, shortfalls, strict=True)]
 
 
 def _judge(cases: list[Any]) -> list[Any]:
-    statements = [
-        Statement(**case | {"holdings": [Holding(**fields) for fields in case["holdings"]]})
-        for case in cases
-    ]
-    return [asdict(one) for one in verdict.judge(statements)]
-
-
-def _read(sketches: Sequence[Tensor | None]) -> list[list[float] | None]:
-    """The numbers of many sketches, for which the host waits once."""
-    present = [one for one in sketches if one is not None]
-    rows = iter(torch.stack([one.to(present[0]) for one in present]).tolist() if present else ())
-    return [None if one is None else next(rows) for one in sketches]
+    verdicts = judge(list(map(Statement.from_json, cases)))
+    return [vars(one) | {"problems": list(map(vars, one.problems))} for one in verdicts]

@@ -21,6 +21,8 @@ class Account:
     ranks: int
     """How many of them have a loss."""
     mean_loss: float
+    losses: Sequence[float]
+    """This rank's, one for each microbatch."""
     reduction: float
     factors: Sequence[float]
     """What lines multiplied the gradient by after backward."""
@@ -28,6 +30,8 @@ class Account:
     """What the loss was divided by before backward."""
     totals: Sequence[float]
     """The numbers that were summed over ranks."""
+    last_divisor: float = 1.0
+    """If the loss is one term and its last operation a division: by what."""
 
     def mismatch(self, logged: Collection[float]) -> float | None:
         """The applied gradient over the logged loss's, if that is a group's size or its inverse."""
@@ -41,16 +45,27 @@ class Account:
         reduction *= math.prod(averaging)
         # Any other factor may be in the log, as a count of tokens is, or not, as clipping is not.
         subsets = (s for n in range(len(others) + 1) for s in itertools.combinations(others, n))
-        trained = [self.mean_loss * reduction * math.prod(subset) for subset in subsets]
-        found = {r for r in ratios for loss in trained if _is_among(loss / r, logged)}
+        scales = [reduction * math.prod(subset) for subset in subsets]
+        found = {r for r in ratios for s in scales if _is_among(self.mean_loss * s / r, logged)}
+        own = {r for r in ratios for s in scales if _is_among(sum(self.losses) * s / r, logged)}
         if 1.0 in found:
             return None
+        if _is_among(reduction, sizes):
+            return min((r for r in found if r > 1), default=None)
         # A logged sum is often divided by the number of ranks afterwards, in Python. It is not if
         # it has been divided by a count over all ranks already.
         counts = [*self.divisors, *(1 / factor for factor in others if factor)]
-        is_final = any(_is_among(count, self.totals) for count in counts)
-        is_sum = _is_among(reduction, sizes)
-        return next((r for r in sorted(found) if (is_sum if r > 1 else is_final)), None)
+        if any(_is_among(count, self.totals) for count in counts):
+            return min((r for r in found if r < 1), default=None)
+        # Nor if the loss or its gradient has been divided by the number of ranks once too often.
+        microbatches = len(self.losses)
+        surplus = (
+            reduction * microbatches / self.last_divisor if self.last_divisor > 1 else reduction
+        )
+        is_accumulation = self.last_divisor == 1 and math.isclose(reduction * microbatches, 1)
+        if is_accumulation or 1.0 in own:
+            return None
+        return next((r for r in found | own if r < 1 and _is_among(r, [surplus])), None)
 
 
 def _is_among(number: float, numbers: Collection[float]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.exchanges import Crossings, Exchange
 from phantomgrad._tape.model import Entry, Seeds, Value
-from phantomgrad._torch.collectives import Kind
+from phantomgrad._torch.collectives import TransferKind
 
 
 class Paths:
@@ -23,10 +23,14 @@ class Paths:
         """The exchange behind each entry that stands for one."""
         self._inside: dict[int, bool] = {}
         """For each entry inside a custom function, whether a detach counts there."""
+        self.functions: dict[int, Entry] = {}
+        """For each entry inside a function other than a checkpoint, the entry that ends that."""
         for entry in reversed(entries):
             if entry.custom is not None and entry.custom.start is not None:
                 inner = range(entry.custom.start, entry.index)
                 self._inside |= dict.fromkeys(inner, entry.custom.is_checkpoint)
+                if not (entry.custom.is_checkpoint or entry.index in self.functions):
+                    self.functions |= dict.fromkeys(inner, entry)
         self._outbound = self._copied_into(self.exchanges)
         self._inbound: set[Value] = set()
         """Computed from what was received, and unknown to autograd."""
@@ -67,6 +71,14 @@ class Paths:
                 pending += fresh
         return found
 
+    def downstream_of_receipts(self) -> set[Value]:
+        """The values that depend on something which another rank has sent."""
+        found: set[Value] = set()
+        for entry in self.entries:
+            if entry.index in self.receipts or not found.isdisjoint(entry.call.inputs):
+                found.update(entry.results)
+        return found
+
     def losses(self, roots: Seeds) -> Seeds:
         """The roots that are not a pipeline stage's results, whose gradient is another's to say."""
         return [(value, seed) for value, seed in roots if not (value.shape and value in self._sent)]
@@ -82,7 +94,11 @@ class Paths:
         return self._copied_into(self._sends(), to_the_end=True)
 
     def _sends(self) -> list[Exchange]:
-        return [e for e in self.exchanges if e.transfer.kind in (Kind.SEND, Kind.BROADCAST)]
+        return [
+            e
+            for e in self.exchanges
+            if e.transfer.kind in (TransferKind.SEND, TransferKind.BROADCAST)
+        ]
 
     def _copied_into(
         self, exchanges: Iterable[Exchange], *, to_the_end: bool = False

@@ -10,15 +10,23 @@ of any size are compared by sending `SIZE` numbers for each:
 True
 """
 
+import base64
 import functools
 import hashlib
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Vector = NDArray[np.float64]
 
 SIZE = 16
 """With 16 Gaussian projections, a length comes out under a third of itself once in 200,000."""
+ZERO = base64.b64encode(bytes(4 * SIZE)).decode()
+"""The packed sketch of zeros."""
 _WIDTH = 1021  # a prime, so that the columns of a weight matrix do not line up with these
 _SAMPLES = 4096
 
@@ -44,6 +52,25 @@ def _projections(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     draws = torch.randn(SIZE, _WIDTH, generator=generator, dtype=torch.float32, device="cpu")
     return (draws / math.sqrt(SIZE)).to(device)
+
+
+def pack(sketches: Sequence[Tensor | None]) -> list[str | None]:
+    """Many sketches as text. The host waits once for them all."""
+    present = [one for one in sketches if one is not None]
+    rows = torch.stack([one.to(present[0]) for one in present]).tolist() if present else ()
+    # Adding 0 turns -0 into 0, so that equal sketches have equal texts.
+    texts = (base64.b64encode((np.array(row, "<f4") + 0).tobytes()).decode() for row in rows)
+    return [None if one is None else next(texts) for one in sketches]
+
+
+def unpack(texts: Sequence[str | None]) -> Vector:
+    """One row for each text, and zeros for None."""
+    data = b"".join(base64.b64decode(text or ZERO) for text in texts)
+    return np.frombuffer(data, "<f4").reshape(-1, SIZE).astype(np.float64)
+
+
+def norm(vector: Vector) -> float:
+    return math.sqrt(vector @ vector)
 
 
 def fingerprint(tensor: Tensor) -> tuple[str, bool]:

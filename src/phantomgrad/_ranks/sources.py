@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from phantomgrad._ranks.paths import Paths
 from phantomgrad._tape.model import Value
 from phantomgrad._torch import distributed
-from phantomgrad._torch.collectives import Kind
+from phantomgrad._torch.collectives import TransferKind
+
+_NORMALISING = ("native_layer_norm", "_fused_rms_norm", "rsqrt")
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,10 @@ def by_tape(paths: Paths, starts: Mapping[int, Start]) -> dict[int, Feed]:
     weights: dict[Value, int] = {}
     constants: dict[Value, set[int]] = {}
     found: dict[int, int] = {}
+    shared = _shared_by_heads(paths)
     for entry in paths.entries:
         if (exchange := paths.receipts.get(entry.index)) is not None:
-            mask = routed * (exchange.transfer.kind is Kind.ALL_TO_ALL)
+            mask = routed * (exchange.transfer.kind is TransferKind.ALL_TO_ALL)
             weights |= dict.fromkeys(entry.results, mask)
             continue
         mask, waiting, meets_data = 0, set(), False
@@ -67,7 +70,31 @@ def by_tape(paths: Paths, starts: Mapping[int, Start]) -> dict[int, Feed]:
     return {
         key: _combined([starts[k] for k, bit in bits.items() if mask & bit], own * (mask & routed))
         for key, mask in found.items()
+        if key not in shared or mask & routed
     }
+
+
+def _shared_by_heads(paths: Paths) -> set[int]:
+    """The `id`s of the gains of norms that take one head of a projection at a time.
+
+    Such a gain serves all heads on this rank, and so those on the other ranks too.
+    """
+    widths: dict[Value, int] = {}
+    normalised: set[Value] = set()
+    found = set()
+    for entry in paths.entries:
+        call = entry.call
+        if call.name in ("mm", "addmm", "bmm"):
+            widths[entry.results[0]] = entry.results[0].shape[-1]
+            continue
+        width = max((widths.get(value, 0) for value in call.inputs), default=0)
+        widths |= dict.fromkeys(entry.results, width)
+        if call.name in _NORMALISING or not normalised.isdisjoint(call.inputs):
+            normalised.update(entry.results)
+            for gain in (v for v in call.inputs if v.leaf is not None and len(v.shape) == 1):
+                if 1 < gain.numel < width and width % gain.numel == 0:
+                    found.add(id(gain.leaf))
+    return found
 
 
 def by_module(named: Sequence[tuple[str, Start]]) -> list[Feed]:

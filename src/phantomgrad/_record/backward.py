@@ -278,13 +278,16 @@ class BackwardObserver:
         self, hook: Callable[..., Any], values: Sequence[Value | None], site: Trace | None
     ) -> Callable[..., Any]:
         def wrapped(given: Any, *rest: Any) -> Any:
-            before = _copies(_as_sequence(given))
+            before, collectives = _copies(_as_sequence(given)), distributed.collectives_started()
             result, trace = call_traced(hook, given, *rest)
             after = _as_sequence(given if result is None else result)
             for value, old, new in zip(values, before, after, strict=False):
                 if value is not None and old is not None:
                     new = torch.zeros_like(old) if new is None else arrived(new).detach()
-                    if new.shape == old.shape and not same(old, new):
+                    if collectives != distributed.collectives_started():
+                        crossings = self._builder.crossings
+                        crossings.hooks[value], crossings.needs_replay = site or trace, True
+                    elif new.shape == old.shape and not same(old, new):
                         self._hook_edits.append(HookEdit(value, site or trace, old, new.clone()))
             return result
 

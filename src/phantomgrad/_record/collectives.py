@@ -14,7 +14,7 @@ from phantomgrad._tape import exchanges
 from phantomgrad._tape.exchanges import Exchange, Form
 from phantomgrad._tape.model import Value, call_of
 from phantomgrad._torch import collectives, dispatch, distributed
-from phantomgrad._torch.collectives import Kind, Operands
+from phantomgrad._torch.collectives import Operands, TransferKind
 from phantomgrad._torch.patches import Patch
 
 _FEW = 8
@@ -74,7 +74,7 @@ def finish(builder: TapeBuilder, started: Sequence[Started], returned: Sequence[
             exchange.sent = sent
             if outputs and all(output.is_floating_point() for output in outputs):
                 _receive(builder, exchange, outputs)
-        elif operands.transfer.kind is Kind.ALL_REDUCE and outputs[0].numel() <= _FEW:
+        elif operands.transfer.kind is TransferKind.ALL_REDUCE and outputs[0].numel() <= _FEW:
             builder.crossings.totals.append(builder.memory.hold(Value(outputs[0].detach())))
 
 

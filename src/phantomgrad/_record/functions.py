@@ -113,7 +113,8 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
     node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
     if node is not None and graph.function_of(node) is not opening.function:
         node = None
-    lost = any(
+    # torch's own collectives run no hidden kernel, and give zeros to a rank that receives nothing.
+    lost = opening.function.__module__ != "torch.distributed.nn.functional" and any(
         o.grad_fn is node and is_continuous(o) and not v.live
         for o, v in zip(outputs, inner, strict=True)
     )

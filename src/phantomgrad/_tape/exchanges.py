@@ -33,10 +33,12 @@ class Crossings:
     conversions: set[int] = field(default_factory=set)
     """The entries that end a function from or to a DTensor."""
     needs_replay: bool = False
-    """Only the ranks together can check the real gradient: autograd adds collectives for DTensors
-    that no forward pass shows, or the gradients of gathered weights were too large to keep."""
+    """Only the ranks together can check the real gradient: autograd or a hook adds collectives that
+    no forward pass shows, or the gradients of gathered weights were too large to keep."""
     talks: dict[str, bool] = field(default_factory=dict)
     """For each custom function whose backward was watched, whether that started a collective."""
+    hooks: dict[Value, Trace] = field(default_factory=dict)
+    """The values whose gradient a hook has changed with a collective."""
     unknown: list[tuple[str, Trace]] = field(default_factory=list)
     """Collectives that carried live values, and that the auditor cannot read."""
     totals: list[Value] = field(default_factory=list)

@@ -33,6 +33,11 @@ def across_ranks(eps: float, *, is_replayed: bool) -> float:
     return max(2 * 2.0**-7, gradient(eps) * (4 if is_replayed else 1))
 
 
+SAME_FACTOR = 1e-5
+"""How far the factors may differ that ranks work out from one norm. Each has added up the same
+float32 squares, perhaps in another order, which is worth a few times 1e-7."""
+
+
 def cancellation(eps: float) -> float:
     """The share of a sum of gradients that may remain where its parts cancel exactly.
 

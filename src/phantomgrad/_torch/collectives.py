@@ -2,7 +2,7 @@
 
 There are three families of operator: `c10d` behind `dist.all_reduce` and its like, which write
 their arguments; `_c10d_functional`, which DTensor uses; and one of DTensor's own. All of them do
-the same few things, which `Kind` names.
+the same few things, which `TransferKind` names.
 """
 
 import enum
@@ -30,7 +30,7 @@ class Share(enum.Enum):
     """All of it goes to the root, or comes from there."""
 
 
-class Kind(enum.Enum):
+class TransferKind(enum.Enum):
     """A collective, as what each rank sends and what it receives."""
 
     ALL_REDUCE = Share.WHOLE, Share.WHOLE
@@ -60,7 +60,7 @@ class Side:
 class Transfer:
     """One rank's part in a collective. It is a linear map, unless `scale` is None."""
 
-    kind: Kind
+    kind: TransferKind
     stream: str
     """Ranks start the transfers of one stream in the same order."""
     ranks: tuple[int, ...]
@@ -83,7 +83,7 @@ class Transfer:
         return self._peers(rank, self.sent, self.received, receives=False)
 
     def _peers(self, rank: int, side: Side, other: Side, *, receives: bool) -> tuple[int, ...]:
-        if self.kind is Kind.SEND:
+        if self.kind is TransferKind.SEND:
             return (self.root,) if rank == self.ranks[receives] else ()
         if side.share is Share.ROOT:
             return (self.root,)
@@ -114,39 +114,46 @@ class Operands:
 
 
 # For each operator: its kind, and the arguments that hold what it sends and what it receives.
-_OPERATORS: dict[str, tuple[Kind, str | None, str | None]] = {
-    "c10d::allreduce": (Kind.ALL_REDUCE, "tensors", "tensors"),
-    "c10d::allreduce_coalesced": (Kind.ALL_REDUCE, "tensors", "tensors"),
-    "c10d::allgather": (Kind.ALL_GATHER, "input_tensors", "output_tensors"),
-    "c10d::allgather_coalesced": (Kind.ALL_GATHER, "input_list", "output_lists"),
-    "c10d::_allgather_base": (Kind.ALL_GATHER, "input_tensor", "output_tensor"),
-    "c10d::allgather_into_tensor_coalesced": (Kind.ALL_GATHER, "inputs", "outputs"),
-    "c10d::reduce_scatter": (Kind.REDUCE_SCATTER, "input_tensors", "output_tensors"),
-    "c10d::_reduce_scatter_base": (Kind.REDUCE_SCATTER, "input_tensor", "output_tensor"),
-    "c10d::reduce_scatter_tensor_coalesced": (Kind.REDUCE_SCATTER, "inputs", "outputs"),
-    "c10d::alltoall": (Kind.ALL_TO_ALL, "input_tensors", "output_tensors"),
-    "c10d::alltoall_base": (Kind.ALL_TO_ALL, "input", "output"),
-    "c10d::broadcast": (Kind.BROADCAST, "tensors", "tensors"),
-    "c10d::reduce": (Kind.REDUCE, "tensors", "tensors"),
-    "c10d::gather": (Kind.GATHER, "input_tensors", "output_tensors"),
-    "c10d::scatter": (Kind.SCATTER, "input_tensors", "output_tensors"),
-    "c10d::send": (Kind.SEND, "tensors", None),
-    "c10d::recv": (Kind.SEND, None, "tensors"),
-    "_c10d_functional::all_reduce": (Kind.ALL_REDUCE, "input", None),
-    "_c10d_functional::all_reduce_coalesced": (Kind.ALL_REDUCE, "inputs", None),
-    "_c10d_functional::all_gather_into_tensor": (Kind.ALL_GATHER, "input", None),
-    "_c10d_functional::all_gather_into_tensor_out": (Kind.ALL_GATHER, "input", "out"),
-    "_c10d_functional::all_gather_into_tensor_coalesced": (Kind.ALL_GATHER, "inputs", None),
-    "_c10d_functional::reduce_scatter_tensor": (Kind.REDUCE_SCATTER, "input", None),
-    "_c10d_functional::reduce_scatter_tensor_out": (Kind.REDUCE_SCATTER, "input", "out"),
-    "_c10d_functional::reduce_scatter_tensor_coalesced": (Kind.REDUCE_SCATTER, "inputs", None),
-    "_c10d_functional::all_to_all_single": (Kind.ALL_TO_ALL, "input", None),
-    "_c10d_functional::broadcast": (Kind.BROADCAST, "input", None),
-    "_dtensor::shard_dim_alltoall": (Kind.ALL_TO_ALL, "input", None),
+_OPERATORS: dict[str, tuple[TransferKind, str | None, str | None]] = {
+    "c10d::allreduce": (TransferKind.ALL_REDUCE, "tensors", "tensors"),
+    "c10d::allreduce_coalesced": (TransferKind.ALL_REDUCE, "tensors", "tensors"),
+    "c10d::allgather": (TransferKind.ALL_GATHER, "input_tensors", "output_tensors"),
+    "c10d::allgather_coalesced": (TransferKind.ALL_GATHER, "input_list", "output_lists"),
+    "c10d::_allgather_base": (TransferKind.ALL_GATHER, "input_tensor", "output_tensor"),
+    "c10d::allgather_into_tensor_coalesced": (TransferKind.ALL_GATHER, "inputs", "outputs"),
+    "c10d::reduce_scatter": (TransferKind.REDUCE_SCATTER, "input_tensors", "output_tensors"),
+    "c10d::_reduce_scatter_base": (TransferKind.REDUCE_SCATTER, "input_tensor", "output_tensor"),
+    "c10d::reduce_scatter_tensor_coalesced": (TransferKind.REDUCE_SCATTER, "inputs", "outputs"),
+    "c10d::alltoall": (TransferKind.ALL_TO_ALL, "input_tensors", "output_tensors"),
+    "c10d::alltoall_base": (TransferKind.ALL_TO_ALL, "input", "output"),
+    "c10d::broadcast": (TransferKind.BROADCAST, "tensors", "tensors"),
+    "c10d::reduce": (TransferKind.REDUCE, "tensors", "tensors"),
+    "c10d::gather": (TransferKind.GATHER, "input_tensors", "output_tensors"),
+    "c10d::scatter": (TransferKind.SCATTER, "input_tensors", "output_tensors"),
+    "c10d::send": (TransferKind.SEND, "tensors", None),
+    "c10d::recv": (TransferKind.SEND, None, "tensors"),
+    "_c10d_functional::all_reduce": (TransferKind.ALL_REDUCE, "input", None),
+    "_c10d_functional::all_reduce_coalesced": (TransferKind.ALL_REDUCE, "inputs", None),
+    "_c10d_functional::all_gather_into_tensor": (TransferKind.ALL_GATHER, "input", None),
+    "_c10d_functional::all_gather_into_tensor_out": (TransferKind.ALL_GATHER, "input", "out"),
+    "_c10d_functional::all_gather_into_tensor_coalesced": (TransferKind.ALL_GATHER, "inputs", None),
+    "_c10d_functional::reduce_scatter_tensor": (TransferKind.REDUCE_SCATTER, "input", None),
+    "_c10d_functional::reduce_scatter_tensor_out": (TransferKind.REDUCE_SCATTER, "input", "out"),
+    "_c10d_functional::reduce_scatter_tensor_coalesced": (
+        TransferKind.REDUCE_SCATTER,
+        "inputs",
+        None,
+    ),
+    "_c10d_functional::all_to_all_single": (TransferKind.ALL_TO_ALL, "input", None),
+    "_c10d_functional::broadcast": (TransferKind.BROADCAST, "input", None),
+    "_dtensor::shard_dim_alltoall": (TransferKind.ALL_TO_ALL, "input", None),
 }
 _ALIASES = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 _NO_DATA = ("c10d::barrier", "c10d::monitored_barrier", "c10d::check_for_nan")
-_FROM_ROOT, _TO_ROOT = (Kind.BROADCAST, Kind.SCATTER), (Kind.REDUCE, Kind.GATHER)
+_FROM_ROOT, _TO_ROOT = (
+    (TransferKind.BROADCAST, TransferKind.SCATTER),
+    (TransferKind.REDUCE, TransferKind.GATHER),
+)
 
 
 def moves_nothing(op: Op) -> bool:
@@ -177,9 +184,9 @@ def operands(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Operan
         )
         if kind in _FROM_ROOT and not is_root:
             inputs = []
-        if (kind in _TO_ROOT and not is_root) or (kind is Kind.BROADCAST and is_root):
+        if (kind in _TO_ROOT and not is_root) or (kind is TransferKind.BROADCAST and is_root):
             outputs = []
-        is_returned = target is None and kind is not Kind.SEND
+        is_returned = target is None and kind is not TransferKind.SEND
         found.append(Operands(transfer, inputs, None if is_returned else outputs))
     return found
 
@@ -188,12 +195,12 @@ def _tensors(nested: Any) -> list[Tensor]:
     return [nested] if isinstance(nested, Tensor) else [t for n in nested for t in _tensors(n)]
 
 
-def _transfer(kind: Kind, named: dict[str, Any]) -> Transfer:
+def _transfer(kind: TransferKind, named: dict[str, Any]) -> Transfer:
     group = _group(named.get("process_group", named.get("group_name")))
     ranks = tuple(dist.get_process_group_ranks(group))
     stream = f"{group.group_name}@{ranks[0]}"
     root = ranks[next((named[key] for key in ("root_rank", "src", "dst") if key in named), 0)]
-    if kind is Kind.SEND:
+    if kind is TransferKind.SEND:
         ranks = (dist.get_rank(), root) if "dst" in named else (root, dist.get_rank())
         stream = f"{stream} {ranks[0]}>{ranks[1]} {named['tag']}"
     sent, received = (

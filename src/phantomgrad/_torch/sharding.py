@@ -39,7 +39,7 @@ class Sharded:
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightPart:
     """What an optimizer on this rank trains of one weight."""
 
     named: tuple[Tensor, ...]
@@ -105,7 +105,7 @@ class GatheredWeights:
         return self.by_key.setdefault(sharded.key, sharded)
 
 
-def parts(trained: Sequence[Tensor], leaves: Iterable[Tensor]) -> list[Part]:
+def parts(trained: Sequence[Tensor], leaves: Iterable[Tensor]) -> list[WeightPart]:
     """The parts of weights in an optimizer's tensors. `leaves` are what forward has read."""
     rest = {id(tensor): tensor for tensor in trained}
     leaves = list(leaves)
@@ -113,14 +113,20 @@ def parts(trained: Sequence[Tensor], leaves: Iterable[Tensor]) -> list[Part]:
     found = [part for engine in engines for part in engine]
     replicas = _ddp_groups() if rest else {}
     for key, tensor in rest.items():
-        part = _dtensor_part(tensor) if distributed.is_dtensor(tensor) else _plain_part(tensor)
+        part = _dtensor_part(tensor) if distributed.is_dtensor(tensor) else plain_part(tensor)
         found.append(replace(part, shared_with=part.shared_with + replicas.get(key, ())))
     return found
 
 
-def _plain_part(tensor: Tensor) -> Part:
+def is_plain(tensor: Tensor) -> bool:
+    """Whether no engine keeps a weight, or its gradient, in parts."""
+    is_zero = hasattr(tensor, "ds_id") or hasattr(tensor, "_hp_mapping")
+    return not (is_zero or distributed.is_sharded(tensor))
+
+
+def plain_part(tensor: Tensor) -> WeightPart:
     gradient = None if tensor.grad is None else distributed.arrived(tensor.grad)
-    return Part((tensor,), tensor, tensor, gradient)
+    return WeightPart((tensor,), tensor, tensor, gradient)
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
@@ -147,7 +153,7 @@ def _ddp_groups() -> dict[int, tuple[int]]:
 # DTensor
 
 
-def _dtensor_part(tensor: Any) -> Part:
+def _dtensor_part(tensor: Any) -> WeightPart:
     """The optimizer's operations would bring the gradient to the weight's placements."""
     mesh, gradient = tensor.device_mesh, tensor.grad
     axes = list(enumerate(zip(tensor.placements, mesh.get_coordinate() or (), strict=False)))
@@ -167,7 +173,7 @@ def _dtensor_part(tensor: Any) -> Part:
         else:
             data = None
     together = mesh.mesh[tuple(slice(None) if axis in summed else at for axis, (_, at) in axes)]
-    return Part(
+    return WeightPart(
         (tensor,),
         tensor,
         local(tensor),
@@ -229,7 +235,7 @@ def _fsdp2_wholes() -> Iterator[tuple[Tensor, Sharded]]:
             yield parameter.all_gather_outputs[0], sharded
 
 
-def _fsdp2_parts(rest: dict[int, Tensor]) -> Iterator[Part]:
+def _fsdp2_parts(rest: dict[int, Tensor]) -> Iterator[WeightPart]:
     for parameter in _fsdp2_parameters():
         if (shard := rest.pop(id(parameter.sharded_param), None)) is None:
             continue
@@ -275,7 +281,7 @@ def _fsdp1_wholes(parameter: Tensor) -> Iterator[tuple[Tensor, Sharded]]:
             yield flat._full_param_padded, Sharded(key, ranks, flat._local_shard)
 
 
-def _fsdp1_parts(rest: dict[int, Tensor], leaves: Sequence[Tensor]) -> Iterator[Part]:
+def _fsdp1_parts(rest: dict[int, Tensor], leaves: Sequence[Tensor]) -> Iterator[WeightPart]:
     flats = list(filter(_is_flat, leaves))
     for handle in sorted(
         _fsdp1_handles(flats) if flats else (), key=lambda h: h._handle_index or 0
@@ -285,7 +291,7 @@ def _fsdp1_parts(rest: dict[int, Tensor], leaves: Sequence[Tensor]) -> Iterator[
         held = [rest.pop(id(tensor), None) for tensor in named]
         if all(tensor is None for tensor in held):
             continue
-        part = Part(named, flat, flat._local_shard, flat.grad, shared_with=(min(ranks),))
+        part = WeightPart(named, flat, flat._local_shard, flat.grad, shared_with=(min(ranks),))
         if handle.uses_sharded_strategy:
             offset = handle.rank * flat._local_shard.numel()
             part = replace(part, offset=offset, summed_over=ranks, place=(handle.rank,))
@@ -300,7 +306,7 @@ def _zero3_sharded(parameter: Any) -> Sharded:
     return Sharded(f"zero {parameter.ds_id}", ranks, parameter.ds_tensor)
 
 
-def _zero_parts(rest: dict[int, Tensor], leaves: Sequence[Any]) -> Iterator[Part]:
+def _zero_parts(rest: dict[int, Tensor], leaves: Sequence[Any]) -> Iterator[WeightPart]:
     """Under ZeRO, the optimizer holds flat buffers of float32 pieces of many weights."""
     by_storage = {dispatch.storage_key(local(tensor)): tensor for tensor in rest.values()}
     engines = {id(e): e for leaf in leaves if (e := getattr(leaf, "_z3_optimizer", None))}
@@ -318,7 +324,9 @@ def _zero_parts(rest: dict[int, Tensor], leaves: Sequence[Any]) -> Iterator[Part
             start = piece.storage_offset() - flat.storage_offset()
             gradient = flat.grad.narrow(0, start, piece.numel())
         place = (ranks.index(dist.get_rank()),)
-        yield Part((weight,), weight, piece, gradient, offset, ranks, (min(ranks),), place, True)
+        yield WeightPart(
+            (weight,), weight, piece, gradient, offset, ranks, (min(ranks),), place, True
+        )
 
 
 def _zero_piece(weight: Any) -> tuple[Tensor, int, tuple[int, ...]] | None:

@@ -263,6 +263,7 @@ class Monitor:
 
     def step_begins(self, optimizer: Optimizer, closure: Any, frame: FrameType) -> Any:
         self._has_captured_training |= self._is_capturing
+        self._guard.safely(self._meet_ranks)  # A rank may have had no plain backward pass.
         return None if self._is_capturing else self._steps.begin_turn(optimizer, closure, frame)
 
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None:

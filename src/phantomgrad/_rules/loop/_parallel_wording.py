@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from phantomgrad._ranks.blame import Culprit, Place
-from phantomgrad._ranks.verdict import Cause, Problem
+from phantomgrad._ranks.verdict import Diagnosis, Problem
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number, some
 
+_RULE = "parallel-gradient"
 NO_OPTIMIZER = (
     "the gradient across ranks was not checked: collectives lie between the weights and the loss, "
     "and no torch.optim optimizer shows what is applied"
@@ -14,28 +15,33 @@ NO_OPTIMIZER = (
 
 # For each fault: the message, why it happens, and what to do.
 _FAULTS = {
-    Cause.UNSUMMED: (
+    Diagnosis.UNSUMMED: (
         "copies of these weights are given different gradients",
         "each rank has only its own share of the gradient, so the copies drift apart",
         "sum this gradient over the ranks that hold the copies: with an all-reduce in backward "
         "where a replicated value enters a parallel region, or on `.grad` before the step",
     ),
-    Cause.CLIPPED_APART: (
+    Diagnosis.CLIPPED_APART: (
         "the parts of one model are scaled by a different factor on each rank",
         "each rank uses the norm of its own part, which turns the update away from the gradient",
         "sum the squared norms over the ranks that share the model, and clip by that",
     ),
-    Cause.SCALED: (
+    Diagnosis.CLIPPED_EARLY: (
+        "each rank clips its own gradient before the ranks' gradients are combined",
+        "a rank with a large gradient then counts for less, which turns the update",
+        "combine the gradients first, and clip the result",
+    ),
+    Diagnosis.SCALED: (
         "these weights get another multiple of their gradient than the rest of the model",
         "their gradient is summed over ranks more often than the others', or divided less often",
         "reduce each gradient once, and divide all by the number of ranks that have their own data",
     ),
-    Cause.MISDIRECTED: (
+    Diagnosis.MISDIRECTED: (
         "the gradient of these weights is not that of the ranks' combined loss",
         "a part of it is lost, counted twice, or combined over the wrong group",
         "check the group, and that backward does the adjoint of what forward does",
     ),
-    Cause.WORLD_SIZE: (
+    Diagnosis.WORLD_SIZE: (
         "the whole gradient is off by the size of a process group",
         "the loss is that of all ranks' data, and its gradient is combined like one rank's",
         "give each collective its adjoint, and then average the gradients over the ranks",
@@ -46,6 +52,7 @@ _PLACES = {
     Place.USE: ("the gradient that leaves this operation is the first to be wrong", ""),
     Place.WEIGHT: ("the weight is used here", ""),
     Place.FUNCTION: ("the gradient is right after `{}`, and wrong before it", ""),
+    Place.HOOK: ("the gradient is right before this hook runs, and wrong after it", ""),
     Place.UNTRACKED: (
         "autograd does not know of this {}",
         "use its differentiable form, as in `torch.distributed.nn.functional`",
@@ -56,39 +63,39 @@ _PLACES = {
     ),
 }
 _UNPROVED = {
-    Cause.DOUBTFUL: "they began equal on several ranks, and are trained as if they were shards. "
-    "Seed shards differently, so that copies can be told from them",
-    Cause.LOCAL: "the ranks' weights, or the gradients that they step on, are not the same",
-    Cause.WEIGHTED: "each rank scales them by its own factor before they are combined",
-    Cause.ELSEWHERE: "the gradient is also changed by something that is no collective",
-    Cause.UNREACHED: "the optimizer holds other tensors than the forward pass reads, or their "
-    "gradient is not finite",
+    Diagnosis.DOUBTFUL: "they began equal on several ranks, and are trained as if they were "
+    "shards. Seed shards differently, so that copies can be told from them",
+    Diagnosis.LOCAL: "the ranks' weights, or the gradients that they step on, are not the same",
+    Diagnosis.ELSEWHERE: "the gradient is also changed by something that is no collective",
+    Diagnosis.UNREACHED: "the optimizer holds other tensors than the forward pass reads, or "
+    "their gradient is not finite",
 }
 
 
 def unproved(problem: Problem) -> str:
-    names, why = some(list(problem.names), 3), _UNPROVED[Cause(problem.cause)]
+    names, why = some(list(problem.names), 3), _UNPROVED[Diagnosis(problem.cause)]
     return f"the gradient of {names} was not checked across ranks: {why}"
 
 
 def finding(
-    rule: str,
     problem: Problem,
     location: Location,
     culprit: Culprit | None,
     shapes: Mapping[str, tuple[int, ...]],
 ) -> Finding:
-    cause = Cause(problem.cause)
+    cause = Diagnosis(problem.cause)
     message, why, remedy = _FAULTS[cause]
     label, advice = _PLACES[culprit.place] if culprit else ("", "")
     errors = sorted(problem.names.items(), key=lambda item: -item[1])
     proof = f"against the true gradient of the mean loss, {errors[0][0]} is {errors[0][1]:.0%} off"
-    if problem.ratio is not None:
+    if cause is Diagnosis.CLIPPED_APART:  # Even a small gap is no rounding, and lets copies drift.
+        proof = "the ranks' gradients are the true one, each times a factor of its own"
+    elif problem.ratio is not None:
         proof = f"the gradient has the right direction, and {number(problem.ratio)} times the size"
     is_asked_for = culprit is not None and culprit.place is Place.UNTRACKED
-    is_unsure = problem.is_inferred or cause is Cause.WORLD_SIZE
+    is_unsure = problem.is_inferred or cause in (Diagnosis.WORLD_SIZE, Diagnosis.CLIPPED_EARLY)
     return Finding(
-        rule=rule,
+        rule=_RULE,
         severity="warning" if is_asked_for or is_unsure else "error",
         location=location,
         message=message,
@@ -103,7 +110,6 @@ def finding(
 
 
 def unlogged(
-    rule: str,
     ratio: float,
     location: Location,
     affected: tuple[Affected, ...],
@@ -111,11 +117,11 @@ def unlogged(
 ) -> Finding:
     is_small = ratio < 1
     return Finding(
-        rule=rule,
+        rule=_RULE,
         severity="warning",
         location=location,
         message=f"the gradient is {number(ratio)} times the derivative of the loss that is logged",
-        why="the loss is divided by a count over all ranks, and the gradients are averaged as well"
+        why="the gradients are averaged over the ranks, and divided for their number once more"
         if is_small
         else "the gradients are summed over the ranks, and the logged loss is their mean",
         proof="a logged number is the trained loss of all ranks, but for the size of a group",

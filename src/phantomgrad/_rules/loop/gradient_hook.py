@@ -17,6 +17,7 @@ from torch import Tensor
 from phantomgrad._frames import Trace, capture, is_user_file, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
+from phantomgrad._torch import distributed
 from phantomgrad._torch import graph as autograd
 from phantomgrad._torch.dynamo import uncompiled
 from phantomgrad._torch.loop_events import HookRegistered, ModuleHooksBound
@@ -122,7 +123,11 @@ class GradientHook(LoopRule):
         versions = [None if g is None else version_of(g) for g in given]
         with unseen():
             copies = [g.clone() if g is not None and hook.writes else g for g in given]
+        collectives = distributed.collectives_started()
         result = function(*args)
+        if collectives != distributed.collectives_started():  # The ranks judge it together.
+            hook.is_judged = True
+            return result
         returned = given if result is None else _plain(result)
         for before, version, copy, after in zip(given, versions, copies, returned, strict=False):
             is_written = before is not None and version_of(before) != version

@@ -7,8 +7,8 @@ of each collective, whatever backward the program gave it, and add up over the c
 weight. Every copy must be given that gradient, times one factor for the whole model.
 
 That finds a missing or doubled reduction, the wrong group, a wrong `grad_placements`, tied weights
-on two pipeline stages, values gathered without their gradient, clipping by one shard's norm, and a
-factor of the world size that the logged loss does not have.
+on two pipeline stages, values gathered without their gradient, clipping by one shard's norm or
+before the reduction, and a factor of the world size that the logged loss does not have.
 
 It is a warning where the source asks for it, with a collective that autograd does not know, and
 where it rests on a convention, or on a guess at which tensors are copies.
@@ -61,73 +61,55 @@ dist.destroy_process_group()
 """
 
 import contextlib
-import weakref
-from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
-from phantomgrad._ranks import sketch
 from phantomgrad._ranks.blame import Place
 from phantomgrad._ranks.channel import Unreachable
-from phantomgrad._ranks.joint import JointAudit, Trained, Unprepared
+from phantomgrad._ranks.joint import JointAudit, Unprepared
 from phantomgrad._ranks.logged import Account
 from phantomgrad._ranks.schedule import JointSchedule
-from phantomgrad._ranks.sources import Start
 from phantomgrad._ranks.statement import Statement
-from phantomgrad._ranks.verdict import FAULTS, Problem, Verdict
-from phantomgrad._report.model import Affected, Location
+from phantomgrad._ranks.verdict import FAULTS, Diagnosis, Problem, RankVerdict
+from phantomgrad._report.model import Location
 from phantomgrad._rules.loop import _parallel_wording as wording
+from phantomgrad._rules.loop._by_hand import CopiedBack
+from phantomgrad._rules.loop._parallel_log import ProvedAcrossRanks
+from phantomgrad._rules.loop._parallel_weights import Described, Weights
 from phantomgrad._tape.errors import Abort
 from phantomgrad._tape.exchanges import Crossings
-from phantomgrad._torch import dispatch, distributed, sharding
-from phantomgrad._torch.sharding import Part, Sharded
+from phantomgrad._torch import dispatch, distributed
+from phantomgrad._torch.sharding import Sharded
 from phantomgrad._watch.events import (
     AfterBackward,
     BackwardPass,
     BeforeBackward,
     BeforeStep,
     Closed,
-    OptimizerStep,
     StepEnded,
     StepPlanned,
-    TensorRead,
 )
-from phantomgrad._watch.parameters import TrackedParameter
+from phantomgrad._watch.graph import operation
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
-_MOST_READ, _FEW = 256, 8
 _OWN_BACKWARD = {"wrong-backward", "gradient-hook", "recompute", "precision"}
 """One-step rules whose findings mean that backward is not what the tape makes of it."""
 
 
 @dataclass
-class _Step:
+class _JointStep:
     """What the rule remembers of a joint step while it lasts."""
 
     audit: JointAudit
     passes: list[BackwardPass] = field(default_factory=list)
-    parameters: dict[str, TrackedParameter] = field(default_factory=dict)
-    combined: dict[str, Location] = field(default_factory=dict)
-    """For each gradient that was reduced by hand, the line."""
-    lines: dict[str, Location] = field(default_factory=dict)
-    """The lines that scaled gradients."""
-    factors: dict[str, Sequence[tuple[str, float]]] = field(default_factory=dict)
+    weights: Described = field(default_factory=Described)
+    is_loss_divided: bool = False
     crossings: Crossings | None = None
     location: Location = field(default_factory=Location)
-
-
-@dataclass(frozen=True)
-class _Unlogged:
-    """A proved step whose loss may not have been logged yet."""
-
-    account: Account
-    location: Location
-    affected: tuple[Affected, ...]
-    step: int
 
 
 class ParallelGradient(LoopRule):
@@ -136,13 +118,9 @@ class ParallelGradient(LoopRule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._schedule = JointSchedule(run.every)
-        self._step: _Step | None = None
+        self._step: _JointStep | None = None
         self._is_sharded = self._is_drifting = False
-        self._starts: weakref.WeakKeyDictionary[TrackedParameter, Start] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._unlogged: _Unlogged | None = None
-        self._read: deque[Tensor] = deque(maxlen=_MOST_READ)
+        self._weights = Weights(run)
         run.gathered.gather = self._gather
 
     # Which steps
@@ -163,13 +141,13 @@ class ParallelGradient(LoopRule):
             return schedule.is_due(step)
         return is_wanted or (membership.size > 1 and schedule.is_due(step))
 
-    def _begin(self) -> _Step | None:
+    def _begin(self) -> _JointStep | None:
         """The joint audit that a backward pass belongs to. An optimizer's step ends the last."""
         now, membership = self.run.step, self.run.membership
         if self._step is not None and self._step.audit.turns:
             self._step = None
         if self._step is None and membership is not None and self._schedule.begins(now):
-            self._step = _Step(JointAudit(membership, self._schedule.name, self.run.gathered))
+            self._step = _JointStep(JointAudit(membership, self._schedule.name, self.run.gathered))
         return self._step
 
     def _gather(self, sharded: Sharded) -> Tensor:
@@ -187,7 +165,6 @@ class ParallelGradient(LoopRule):
     @handles(BeforeBackward)
     def note_pass(self, event: BeforeBackward) -> None:
         run, call = self.run, event.call
-        self._check_log()
         if not call.accumulates or (step := self._begin()) is None:
             return
         with self._giving_up():
@@ -199,6 +176,9 @@ class ParallelGradient(LoopRule):
             elif is_needed:
                 step.audit.failure = "the forward pass was not recorded"
             step.passes.append(event.backward)
+            step.is_loss_divided = any(
+                operation(r.grad_fn) == "Div" for r in call.roots if r.grad_fn
+            )
             losses = [distributed.arrived(r).detach() for r in call.roots if r.numel() == 1]
             # A reentrant checkpoint hides its weights from the graph.
             leaves = [node.variable for node in event.graph.leaves.values()]
@@ -218,48 +198,27 @@ class ParallelGradient(LoopRule):
             with self._giving_up():
                 self._step.audit.after_backward()
 
+    @handles(CopiedBack)
+    def note_masters(self, event: CopiedBack) -> None:
+        self._weights.masters |= event.pairs
+
     @handles(BeforeStep)
     def note_gradients(self, event: BeforeStep) -> None:
         run, turn = self.run, event.step
-        if (step := self._step) is None:
+        if (step := self._step or self._begin()) is None:
             return
+        if not step.passes:  # The other ranks may have had one, and would wait for this one.
+            step.audit.failure = "the gradients do not come from a plain `backward`"
         if distributed.world_size() == 1 and not (step.crossings and step.crossings.span_ranks):
             return
         with self._giving_up():
             recording, step.location = run.recording(), turn.location
             if step.crossings and step.crossings.span_ranks and recording is None:
                 step.audit.failure = "the step's record was given up"
-            parts = sharding.parts(turn.tracked.tensors(), step.audit.leaves.values())
-            trained = [self._trained(step, turn, part) for part in parts if _is_trained(part)]
+            leaves = step.audit.leaves.values()
+            trained = list(self._weights.describe(turn, leaves, step.passes, step.weights))
             step.audit.before_step(recording, [done.serial for done in turn.applied], trained)
             self._conclude(step)
-
-    def _trained(self, step: _Step, turn: OptimizerStep, part: Part) -> Trained:
-        tracked = [self.run.parameters.of(tensor) for tensor in part.named]
-        names = list(map(self.run.name, tracked))
-        if (start := self._starts.get(first := tracked[0])) is None:
-            digest, is_constant = sketch.fingerprint(part.values)
-            is_matrix = sum(size > 1 for size in first.shape) > 1
-            start = Start(f"{digest}{list(part.place or '')}", is_constant, is_matrix)
-            self._starts[first] = start
-        factors, found = [], turn.inspection
-        is_edited = found is None or any(left.parameter in tracked for left in found.leftovers)
-        for edit in found.gradient_edits if found else ():
-            if (change := next(filter(None, map(edit.changes.get, tracked)), None)) is None:
-                continue
-            if change.factor and not edit.is_early:
-                where = (edit.site or turn.site).location
-                step.lines[line := f"{where.file}:{where.line}"] = where
-                factors.append((line, change.factor))
-            elif not edit.across_ranks:
-                is_edited = True
-            elif edit.site is not None:
-                step.combined.setdefault(names[0], edit.site.location)
-        step.parameters |= zip(names, tracked, strict=True)
-        step.factors[names[0]] = factors
-        leaf = self.run.parameters.find(id(part.leaf)) or first
-        first_use = max((done.reaches.get(leaf, 0) for done in step.passes), default=0)
-        return Trained(part, names, start, first_use, factors, is_edited)
 
     @handles(StepEnded, Closed)
     def end_step(self, _event: StepEnded | Closed) -> None:
@@ -278,7 +237,7 @@ class ParallelGradient(LoopRule):
             if is_by_hand and step.crossings and step.crossings.span_ranks:
                 run.findings.skip(wording.NO_OPTIMIZER, step.passes[0].location)
 
-    def _conclude(self, step: _Step) -> None:
+    def _conclude(self, step: _JointStep) -> None:
         run, last = self.run, step.passes[-1] if step.passes else None
         audits = [done.audit for done in step.passes if done.audit is not None]
         mine = Statement(
@@ -294,81 +253,67 @@ class ParallelGradient(LoopRule):
         if self._is_drifting:
             return
         self._is_drifting = verdict.is_drifting
-        run.coverage.prove(Link.RANKS, [step.parameters[name] for name in verdict.proved])
+        # A fault that was found at an earlier step may now show on more weights, or on fewer.
+        known = set(run.coverage.disproved(Link.RANKS))
+        run.coverage.prove(Link.RANKS, [step.weights.parameters[name] for name in verdict.proved])
         run.coverage.disprove(Link.RANKS, verdict.faulty)
         for problem in verdict.problems:
-            self._report(step, problem, verdict)
+            if known.isdisjoint(problem.local_names) and not run.findings.covers(
+                problem.local_names
+            ):
+                self._report(step, problem, verdict)
+        if verdict.proved and all(p.cause != Diagnosis.UNREACHED for p in verdict.problems):
+            run.findings.withdraw((self.name, Diagnosis.UNREACHED))  # The masters have been paired.
         if last is not None and step.audit.turns == 1:
-            self._await_log(step, last, verdict)
+            self._announce(step, last, verdict)
 
-    def _report(self, step: _Step, problem: Problem, verdict: Verdict) -> None:
-        run = self.run
-        if run.findings.covers(problem.local_names):
-            return
+    def _report(self, step: _JointStep, problem: Problem, verdict: RankVerdict) -> None:
+        run, weights = self.run, step.weights
         if problem.cause not in FAULTS:
             run.findings.skip(wording.unproved(problem), key=(self.name, problem.cause))
             return
         culprit = None if problem.line else step.audit.culprit(problem, verdict.proved)
-        combined = step.combined.get(problem.local_names[0])
+        combined = problem.is_backward_right and weights.combined.get(problem.local_names[0])
+        is_after_backward = (
+            culprit is None
+            or culprit.place is Place.WEIGHT
+            or problem.cause == Diagnosis.MISDIRECTED
+            or (problem.cause == Diagnosis.UNSUMMED and not verdict.proved)
+        )
         if problem.line:
-            location = step.lines[problem.line]
-        elif combined and (culprit is None or culprit.place is Place.WEIGHT):
+            location = weights.lines[problem.line]
+        elif combined and is_after_backward:
             location, culprit = combined, None
         elif culprit is not None:
             location = locate(culprit.trace)
         else:
-            location = step.passes[-1].location if step.passes else step.location
-        shapes = {name: parameter.shape for name, parameter in step.parameters.items()}
-        finding = wording.finding(self.name, problem, location, culprit, shapes)
+            location = step.passes[-1].location
+        shapes = {name: parameter.shape for name, parameter in weights.parameters.items()}
+        finding = wording.finding(problem, location, culprit, shapes)
         if problem.line and location == step.location:  # The line that scales was not recorded.
             run.report_unlocated(finding)
         else:
             run.findings.add_once(finding)
 
-    # The logged loss
-
-    @handles(TensorRead)
-    def note_read(self, event: TensorRead) -> None:
-        tensor = event.tensor
-        if distributed.world_size() > 1 and not dispatch.is_wrapper(tensor):
-            with dispatch.unobserved():
-                if tensor.numel() <= _FEW and tensor.is_floating_point():
-                    self._read.append(tensor.detach().clone())
-
-    def _await_log(self, step: _Step, last: BackwardPass, verdict: Verdict) -> None:
+    def _announce(self, step: _JointStep, last: BackwardPass, verdict: RankVerdict) -> None:
+        """Have the factor of a proved step held against the logged loss."""
         if not (verdict.proved and verdict.reduction and step.crossings):
             return
-        factors = step.factors.get(verdict.proved[0], ())
+        weights, terms = step.weights, [term for term in last.terms if term.coefficient]
+        scalings = weights.scalings.get(verdict.proved[0], ())
         account = Account(
             verdict.ranks_with_loss,
             verdict.mean_loss,
+            step.audit.losses(),
             verdict.reduction,
-            [factor for _, factor in factors],
-            [
-                size
-                for t in last.terms
-                if t.coefficient
-                for size in (t.count, 1 / t.coefficient)
-                if size
-            ],
+            [scaling.factor for scaling in scalings],
+            [size for term in terms for size in (term.count, 1 / term.coefficient) if size],
             [number for total in step.crossings.totals for number in total.data.flatten().tolist()],
+            1 / terms[0].coefficient if len(terms) == 1 and step.is_loss_divided else 1.0,
         )
-        location = step.lines[factors[0][0]] if factors else last.location
-        affected = self.run.listed(step.parameters[name] for name in verdict.proved)
-        self._unlogged = _Unlogged(account, location, affected, self.run.step)
-
-    @handles(Closed)
-    def _check_log(self, _event: Closed | None = None) -> None:
-        """A step's loss is often logged after it, and so this waits for the next."""
-        waiting, self._unlogged = self._unlogged, None
-        if waiting is None:
-            return
-        with dispatch.unobserved():
-            logged = [number for tensor in self._read for number in tensor.flatten().tolist()]
-        if (ratio := waiting.account.mismatch(logged)) is not None:
-            ranks = range(distributed.world_size())
-            finding = wording.unlogged(self.name, ratio, waiting.location, waiting.affected, ranks)
-            self.run.findings.add_once(replace(finding, step=waiting.step))
+        location = weights.lines[scalings[0].line] if scalings else last.location
+        affected = self.run.listed(weights.parameters[name] for name in verdict.proved)
+        self.run.emit(ProvedAcrossRanks(account, location, affected, self.run.step))
 
     # Never leaving a rank waiting
 
@@ -387,6 +332,8 @@ class ParallelGradient(LoopRule):
                 self._schedule.failed(run.step)
                 self._end(error)
                 self._is_sharded, run.gathered.gather = False, None
+                if run.gathered.groups:  # Alone, a rank can still audit with copies of the weights.
+                    run.request_audit(Unreachable)
             if not isinstance(error, Unreachable):
                 raise
             self._unproved(error)
@@ -400,7 +347,3 @@ class ParallelGradient(LoopRule):
         self._schedule.end()
         if step is not None:
             step.audit.close(error)
-
-
-def _is_trained(part: Part) -> bool:
-    return part.named[0].requires_grad or part.gradient is not None

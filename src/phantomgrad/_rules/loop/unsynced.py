@@ -4,9 +4,9 @@
 
 Ranks compare short digests of their weights and gradients, without waiting for each other. A
 parameter should agree if `DistributedDataParallel` holds it, if it is trained beside a wrapped or
-sharded model, if its gradients agree, or if the whole model began the same on every rank. Shards,
-parameters that the wrapper is told to ignore, and weights that ranks average now and then are
-left out.
+sharded model, if its gradients agree or once did, or if the whole model began the same on every
+rank. Shards, parameters that the wrapper is told to ignore, and weights that ranks average now and
+then are left out.
 
 The usual causes are a forward pass that goes around the wrapper, `no_sync` on the last
 microbatch, a module outside the wrapper, and a change that only one rank makes. With a single
@@ -108,15 +108,18 @@ class _View:
     digests: dict[str, Digest]
     means: list[Mean]
     edited: dict[str, int | None]
+    factor: float
+    """What lines have last multiplied its gradients by."""
 
     def dumps(self) -> str:
-        return json.dumps([self.digests, [astuple(mean) for mean in self.means], self.edited])
+        means = [astuple(mean) for mean in self.means]
+        return json.dumps([self.digests, means, self.edited, self.factor])
 
     @classmethod
     def loads(cls, text: bytes) -> "_View":
-        digests, means, edited = json.loads(text)
+        digests, means, *rest = json.loads(text)
         digests = {name: Digest(*digest) for name, digest in digests.items()}
-        return cls(digests, [Mean(*mean) for mean in means], edited)
+        return cls(digests, [Mean(*mean) for mean in means], *rest)
 
 
 @dataclass(frozen=True)
@@ -150,9 +153,12 @@ class Unsynced(LoopRule):
         self._questions: deque[_Question] = deque(maxlen=_MOST_WAITING)
         self._published: dict[int, int] = {}
         self._began_alike: dict[int, bool] = {}
+        self._copies: set[tuple[int, str]] = set()
+        """The parameters that were seen with the same values and gradient on some peer."""
         self._first_gap: dict[str, tuple[Cause, _Question]] = {}
         self._suspicions: set[Any] = set()
         self._collectives = self._uneven = 0
+        self._factor = 1.0
         self._suspended: Trace = ()
         """Where `no_sync` was last called."""
         self._edited: dict[str, Location] = {}
@@ -189,6 +195,8 @@ class Unsynced(LoopRule):
             for what, edits in ("weights", found.weight_edits), ("gradients", found.gradient_edits):
                 for edit in edits:
                     self._edited[what] = (edit.site or step.site).location
+            changes = (next(iter(edit.changes.values())) for edit in found.gradient_edits)
+            self._factor = math.prod(change.factor or 1.0 for change in changes)
             self._are_weights_combined |= any(edit.across_ranks for edit in found.weight_edits)
         if now % (1 << max(now.bit_length() - 5, 0)):
             return
@@ -226,7 +234,8 @@ class Unsynced(LoopRule):
         }
         digests = {name: Digest(n, _digest(w), _digest(g)) for name, (n, w, g) in samples.items()}
         means = uneven_accumulation.means_of(applied)
-        view = _View(digests, means, {what: where.line for what, where in self._edited.items()})
+        edited = {what: where.line for what, where in self._edited.items()}
+        view = _View(digests, means, edited, self._factor)
         self._published = {now: self._published.get(now, 0) + 1}
         key = f"{now}/{self._published[now]}"
         group = self._group or tuple(range(dist.get_world_size()))
@@ -244,6 +253,8 @@ class Unsynced(LoopRule):
         is_same_model = ours.digests.keys() == theirs.digests.keys()
         alike = is_same_model and "weights" not in gaps.values()
         self._began_alike.setdefault(question.peer, alike)
+        same = ours.digests.keys() & theirs.digests.keys() - gaps.keys()
+        self._copies |= {(question.peer, n) for n in same if any(ours.digests[n].gradient)}
         by_cause: dict[Cause, list[str]] = defaultdict(list)
         for name in [name for name in ours.digests if name in gaps]:
             cause, _ = self._first_gap.setdefault(name, (gaps[name], question))
@@ -253,16 +264,16 @@ class Unsynced(LoopRule):
                 by_cause[cause].append(name)
         for cause, differing in by_cause.items():
             self._report(cause, differing, theirs, is_alone=len(gaps) == len(ours.digests))
-        if not gaps:
+        # Ranks that scale their gradients differently are weighing them by hand.
+        if not gaps and math.isclose(ours.factor, theirs.factor, rel_tol=0.01):
             self._compare_counts(question, theirs)
 
     def _should_agree(self, name: str, question: _Question, theirs: _View) -> bool:
         ours, other = question.view.digests[name].gradient, theirs.digests[name].gradient
         has_shards = any(distributed.is_sharded(t) for _, t in alive(self.run.parameters))
         gradients_agree = any(ours) and _agree(ours, other)
-        return bool(
-            self._group or has_shards or gradients_agree or self._began_alike[question.peer]
-        )
+        were_same = self._began_alike[question.peer] or (question.peer, name) in self._copies
+        return bool(self._group or has_shards or gradients_agree or were_same)
 
     def _report(self, cause: Cause, differing: list[str], theirs: _View, *, is_alone: bool) -> None:
         first = self._first_gap[differing[0]][1]
