@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from phantomgrad import _interrupts
 from phantomgrad._frames import locate
@@ -86,6 +87,11 @@ class StepAudit:
     @property
     def leaves(self) -> list[Tensor]:
         return [v.leaf for v in self.recorder.builder.leaves.values() if v.leaf is not None]
+
+    def nodes_with_collectives(self) -> dict[int, Node]:
+        """The node of each custom function whose forward holds one, by the index of its entry."""
+        found = ((b.entry, b.node) for b in self.recorder.builder.boundaries)
+        return {e.index: node for e, node in found if e.custom and e.custom.has_collectives}
 
     def roots(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Seeds | None:
         """The values that a backward pass starts from. None if they are not on the tape."""

@@ -5,7 +5,16 @@ Each program is correct unless it is given a `fault`.
 
 import torch
 import torch.distributed as dist
-from ranks.programs import Pair, batches, gathered, scattered, summed, unchanged, with_phantom
+from ranks.programs import (
+    Pair,
+    batches,
+    gathered,
+    scattered,
+    summed,
+    swapped,
+    unchanged,
+    with_phantom,
+)
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
@@ -65,7 +74,8 @@ def heads(rank, fault=None):
     for x, y in batches(8):
         optimizer.zero_grad()
         inner = Pair.apply(hidden := model.stem(x), unchanged, summed)
-        queries = model.norm(model.queries(inner).view(8, 2, 4)).transpose(0, 1)  # norm
+        queries = model.queries(hidden if fault == "around" else inner)  # queries
+        queries = model.norm(queries.view(8, 2, 4)).transpose(0, 1)  # norm
         keys, values = model.pairs(inner).expand(2, -1, -1).chunk(2, -1)  # pairs
         mixed = scaled_dot_product_attention(queries, keys, values).transpose(0, 1).flatten(1)
         logits = model.head(hidden + Pair.apply(model.out(mixed), summed, unchanged))
@@ -134,6 +144,24 @@ def ring(rank, fault=None):
             else:
                 blocks.append(Pair.apply(blocks[-1], shifted(1), back))  # pass
         logits = (model.queries(x) @ torch.cat(blocks).T).softmax(-1) @ torch.cat(blocks)
+        with_phantom(cross_entropy(logits, y), logits, fault).backward()
+        average(model.parameters())
+        optimizer.step()
+    return model
+
+
+def exchanged_heads(rank, fault=None):
+    """Ulysses: ranks trade tokens for heads, attend, and trade back. No weight lies between."""
+    model = nn.ModuleDict({"project": nn.Linear(8, 24), "head": nn.Linear(8, 4)})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    back = {name: unchanged if fault == name else swapped for name in ("there", "back")}
+    for x, y in batches(6, seed=rank):
+        optimizer.zero_grad()
+        by_head = model.project(x).view(6, 2, 12).transpose(0, 1)
+        by_head = Pair.apply(by_head, swapped, back["there"]).view(1, 12, 12)  # there
+        mixed = scaled_dot_product_attention(*by_head.chunk(3, -1)).view(2, 6, 4)
+        mixed = Pair.apply(mixed, swapped, back["back"])  # back
+        logits = model.head(mixed.transpose(0, 1).flatten(1))
         with_phantom(cross_entropy(logits, y), logits, fault).backward()
         average(model.parameters())
         optimizer.step()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from phantomgrad._ranks.channel import Channel, Unreachable
 from phantomgrad._ranks.paths import Paths
+from phantomgrad._ranks.sketch import sketch
 from phantomgrad._tape import errors, reverse, synthetic
 from phantomgrad._tape.errors import Abort
 from phantomgrad._tape.exchanges import Exchange, Form
@@ -83,6 +84,8 @@ class TruePass:
         exchanges = numbered(paths.crossings.exchanges)
         self._exchanges = {name: e for name, e in exchanges.items() if name in names}
         self._waiting: dict[Value, Tensor] = {}
+        self.at_functions: dict[int, Tensor] = {}
+        """By its index, a sketch of the gradient that each function with a collective got."""
 
     def run(self, losses: Seeds, finished: Callable[[Tensor, Tensor], None]) -> None:
         """Call `finished` with a leaf and each addend of its gradient."""
@@ -141,6 +144,8 @@ class TruePass:
         adjoints = [self._waiting.pop(value, None) for value in entry.results]
         if all(adjoint is None for adjoint in adjoints):
             return
+        if entry.custom and entry.custom.has_collectives and adjoints[0] is not None:
+            self.at_functions[entry.index] = sketch(adjoints[0])
         if not (inputs := self._paths.inputs(entry)):
             return
         if entry.call.op is synthetic.bypass:

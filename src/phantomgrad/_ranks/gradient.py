@@ -39,10 +39,8 @@ class Gradient:
 
     def factor(self, given: Sequence[Vector] | None = None) -> float | None:
         """The one number by which all copies are the true gradient, if there is one."""
-        if norm(self.true) <= 2 * self.slack:
-            return None
-        fitted = float((given or self.applied)[0] @ self.true / (self.true @ self.true))
-        return fitted if fitted > 0 and self.fits(fitted, given) else None
+        fitted = sketch.multiple((given or self.applied)[0], self.true, self.slack)
+        return fitted if fitted and self.fits(fitted, given) else None
 
     def agrees(self, share: float | None = None) -> bool:
         """Whether the copies are given the same gradient, but for rounding or this share of it."""

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from phantomgrad._ranks import adjoint, blame, own_terms, sketch, sources
 from phantomgrad._ranks.adjoint import Manifest, TruePass
@@ -29,6 +30,7 @@ from phantomgrad._ranks.shards import Gatherer
 from phantomgrad._ranks.sources import Feed, Start
 from phantomgrad._ranks.statement import Holding, Scaling, Statement
 from phantomgrad._ranks.verdict import Problem, RankVerdict
+from phantomgrad._tape import tolerances
 from phantomgrad._tape.exchanges import Crossings
 from phantomgrad._tape.model import Seeds
 from phantomgrad._tape.numerics import epsilon
@@ -80,6 +82,8 @@ class JointAudit:
         self._paths: Paths | None = None
         self._true: dict[int, Tensor] | None = None
         self._own_terms: dict[int, Tensor] = {}
+        self._real_at_functions: dict[int, Tensor] = {}
+        self._true_at_functions: dict[int, Tensor] = {}
         self._replayed: list[int] = []
         self._later_stages: list[int] = []
         self._world: Channel | None = None
@@ -95,6 +99,7 @@ class JointAudit:
         roots: Seeds,
         loss: Tensor | None,
         leaves: Iterable[Tensor],
+        nodes: Mapping[int, Node],
         hooks: contextlib.ExitStack,
     ) -> None:
         self._passes[serial] = done = _Pass(roots, loss)
@@ -102,14 +107,18 @@ class JointAudit:
         for key, leaf in self.leaves.items():
             self._gathered.find(leaf)
             if leaf.requires_grad and not distributed.is_dtensor(leaf):
-                hooks.callback(leaf.register_hook(self._collector(done, key)).remove)
+                hooks.callback(leaf.register_hook(self._collector(done.delivered, key)).remove)
+        for index, node in nodes.items():
+            hooks.callback(
+                node.register_prehook(self._collector(self._real_at_functions, index)).remove
+            )
 
-    def _collector(self, done: _Pass, key: int) -> Callable[[Tensor | None], None]:
+    def _collector(self, sketches: dict[int, Tensor], key: int) -> Callable[[Any], None]:
         @uncompiled
-        def collect(gradient: Tensor | None) -> None:
+        def collect(given: Any) -> None:
             try:
-                if gradient is not None:
-                    self._add(done.delivered, key, distributed.arrived(gradient))
+                if (gradient := given[0] if isinstance(given, tuple) else given) is not None:
+                    self._add(sketches, key, distributed.arrived(gradient))
             except Exception as error:  # It would end the user's backward pass.
                 self.failure = f"a gradient could not be sketched: {error!r}"
 
@@ -181,7 +190,8 @@ class JointAudit:
             names or crossings.needs_replay or any(crossings.talks.values())
         ):
             return
-        self._true = self._true_pass(recording, TruePass(paths, set(names), world), losses)
+        self._true = self._true_pass(recording, first := TruePass(paths, set(names), world), losses)
+        self._true_at_functions = first.at_functions
         if shortfalls is not None:
             extra = [(t.value, t.seed * n) for t, n in zip(terms, shortfalls, strict=True) if n]
             self._own_terms = self._true_pass(recording, TruePass(paths, set(names), world), extra)
@@ -281,11 +291,17 @@ class JointAudit:
     def culprit(self, problem: Problem, proved: Sequence[str]) -> blame.Culprit | None:
         if self._true is None or self._paths is None:
             return None
-        wrong, right = (
+        wrong, right, slices = (
             {leaf for holding, leaf in self._holdings.values() if holding.names[0] in names}
-            for names in (set(problem.local_names), set(proved))
+            for names in map(set, (problem.local_names, proved, problem.slices))
         )
-        return blame.culprit(self._paths, self._roots(), wrong, right, problem.cause)
+        factors, share = {}, tolerances.across_ranks(self._eps, is_replayed=True)
+        for index, one in self._true_at_functions.items():
+            real, true = sketch.unpack(sketch.pack([self._real_at_functions.get(index), one]))
+            if factor := sketch.multiple(real, true, share * sketch.norm(true)):
+                factors[index] = factor
+        found = blame.Blame(self._paths, problem.cause, wrong, right, slices, factors)
+        return found.culprit(self._roots())
 
     def close(self, error: BaseException | None = None) -> None:
         for channel in (self._shards[0] if self._shards else None, self._world):

@@ -217,6 +217,9 @@ class _Job:
             own = _lines(h for h in first.weight.holdings if h.rank == reporter)
             line = min(own - _lines(self._reference.weight.holdings), default="")
         delivered = sketch.unpack([h.delivered for h in first.weight.holdings]).sum(0)
+        narrower = (
+            g for g in self._gradients if len(g.weight.holdings) < len(first.weight.holdings)
+        )
         return Problem(
             cause,
             reporter,
@@ -226,6 +229,7 @@ class _Job:
                 for name in dict.fromkeys(n for h in gradient.weight.holdings for n in h.names)
             },
             local_names=[name for h in holdings if h.rank == reporter for name in h.names],
+            slices=[h.names[0] for h in _holdings(narrower) if h.rank == reporter],
             ranks=sorted({holding.rank for holding in holdings}),
             ratio=fitted and fitted / right,
             line=line,

@@ -1,9 +1,10 @@
 """What the audit across ranks needs of a step's recording."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from phantomgrad._tape.exchanges import Crossings
 from phantomgrad._tape.model import Entry, Seeds, Value
@@ -20,6 +21,8 @@ class Recording(Protocol):
 
     @property
     def leaves(self) -> Sequence[Tensor]: ...
+
+    def nodes_with_collectives(self) -> Mapping[int, Node]: ...
 
     def roots(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> Seeds | None: ...
 

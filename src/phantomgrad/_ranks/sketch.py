@@ -73,6 +73,14 @@ def norm(vector: Vector) -> float:
     return math.sqrt(vector @ vector)
 
 
+def multiple(result: Vector, of: Vector, error: float) -> float | None:
+    """The c > 0 for which `result` is c times `of`, if `of` may be off by `error`."""
+    if norm(of) <= 2 * error:
+        return None
+    factor = float(result @ of / (of @ of))
+    return factor if factor > 0 and norm(result - factor * of) <= factor * error else None
+
+
 def fingerprint(tensor: Tensor) -> tuple[str, bool]:
     """A hash of evenly spaced elements, and whether those are all the same."""
     sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLES | 1].cpu().clone()

@@ -44,6 +44,8 @@ class Problem:
     """For each parameter, how far its gradient is off, as a share of the larger of the two."""
     local_names: list[str] = field(default_factory=list)
     """Those on the reporter."""
+    slices: list[str] = field(default_factory=list)
+    """The reporter's weights that fewer ranks share than share these."""
     ranks: list[int] = field(default_factory=list)
     ratio: float | None = None
     """Where it is one number: the applied gradient over the right one."""

@@ -50,6 +50,10 @@ _FAULTS = {
 # For each place: the label, and advice that is more to the point than the fault's.
 _PLACES = {
     Place.USE: ("the gradient that leaves this operation is the first to be wrong", ""),
+    Place.ENTRANCE: (
+        "a value that the ranks share meets this rank's slice here",
+        "pass the value through a function whose backward is an all-reduce over those ranks",
+    ),
     Place.WEIGHT: ("the weight is used here", ""),
     Place.FUNCTION: ("the gradient is right after `{}`, and wrong before it", ""),
     Place.HOOK: ("the gradient is right before this hook runs, and wrong after it", ""),

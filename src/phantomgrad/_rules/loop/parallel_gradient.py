@@ -188,6 +188,7 @@ class ParallelGradient(LoopRule):
                 roots or (),
                 losses[0].clone() if losses else None,
                 [leaf for leaf in leaves if run.parameters.of(leaf).is_trainable],
+                recording.nodes_with_collectives() if recording else {},
                 event.hooks,
             )
 
