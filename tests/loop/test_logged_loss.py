@@ -202,6 +202,19 @@ def backward_only_where_the_window_ends(faulty):
     return accumulate(each)
 
 
+@fault("log-mismatch", "0.weight")
+def term_that_joins_only_the_log_after_a_warm_up(faulty):
+    optimizer = sgd(model := mlp())
+    for step, batch in enumerate(batches(12)):
+        optimizer.zero_grad()
+        task = loss_of(model, batch)
+        total = task + 0.1 * penalty_of(model) if step > 7 else task  # culprit
+        (task if faulty else total).backward()
+        optimizer.step()
+        total.item()
+    return model
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_found_and_its_repair_is_clean(name):
     check_pair(*FAULTS[name])
@@ -299,6 +312,21 @@ def sum_that_is_never_logged():
 )
 def test_ordinary_logging_is_silent(train):
     assert watched(train).findings == ()
+
+
+@pytest.mark.parametrize("in_torch", [False, True])
+def test_a_running_total_may_hold_losses_from_steps_that_were_not_traced(in_torch):
+    def train():
+        optimizer, running = sgd(model := mlp()), 0.0
+        for batch in batches(12):
+            optimizer.zero_grad()
+            (loss := loss_of(model, batch)).backward()
+            optimizer.step()
+            running += loss.detach() if in_torch else loss.item()
+            float(running)
+        return model
+
+    assert watched(train, every=5).findings == ()
 
 
 def logging(choose):

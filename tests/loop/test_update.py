@@ -209,6 +209,17 @@ def test_the_count_of_a_frozen_weight_may_stand_still():
     assert watched(train, every=1).findings == ()
 
 
+def test_a_wrapper_may_keep_its_own_tensors_in_the_state():
+    def train():
+        def average(_step):
+            for p, state in optimizer.state.items():
+                state.setdefault("average", p.detach().clone()).lerp_(p.detach(), 0.1)
+
+        return fit(model := mlp(), optimizer := adam(model), between=average)
+
+    assert_proved(watched(train), "update")
+
+
 def test_state_that_is_offloaded_or_emptied_once_is_no_finding():
     def between(step):
         for state in optimizer[0].state.values():
@@ -249,12 +260,18 @@ def with_direction(wrong, shape=(16, 8)):
     return train
 
 
+def orthogonal(matrix):
+    left, _, right = torch.linalg.svd(torch.atleast_2d(matrix), full_matrices=False)
+    return left @ right
+
+
 WRONG = {
     "noise": lambda p, _: torch.randn_like(p.grad) * p.grad.std(),
     "own_rule": lambda p, _: (p.roll(1) - p).sign(),
     "decay_alone": lambda p, _: p.clone(),
     "ascent": lambda p, _: -p.grad,
     "transposed": lambda p, _: p.grad.T.reshape(p.shape),
+    "orthogonalised_and_not_transposed_back": lambda p, _: orthogonal(p.grad.T).reshape(p.shape),
     "multiplied_by_zero": lambda p, _: 0 * p.grad + p.roll(1).sign(),
     "passed_over": lambda *_: None,
 }
@@ -340,8 +357,7 @@ def every_third_step(p, state):
 
 
 def orthogonalised(p, _):
-    left, _, right = torch.linalg.svd(torch.atleast_2d(p.grad), full_matrices=False)
-    return (left @ right).view_as(p)
+    return orthogonal(p.grad).view_as(p)
 
 
 def anchored(p, state):

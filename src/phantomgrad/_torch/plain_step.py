@@ -19,6 +19,12 @@ _ELEMENTWISE = frozenset(
 """Each element's step depends on that element alone, so a sample steps as it does in the whole."""
 _PER_TENSOR = frozenset({"Adafactor", "Muon"})
 """These need the whole tensor, and no other."""
+STATE_KEYS = frozenset(
+    {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "mu_product", "momentum_buffer"}
+    | {"square_avg", "grad_avg", "acc_delta", "sum", "ax", "eta", "mu", "prev", "step_size"}
+    | {"row_var", "col_var", "variance"}
+)
+"""What they keep for each weight. A wrapper may keep tensors of its own in the same dictionary."""
 _PLAINEST = {"foreach": False, "fused": False, "capturable": False, "differentiable": False}
 
 

@@ -121,6 +121,8 @@ class Scalars:
         self._sums: WeakKeyDictionary[UntypedStorage, dict[int, Sum]] = WeakKeyDictionary()
         self.terms: WeakSet[Term] = WeakSet()
         """All that anything still refers to."""
+        self.first_node = 0
+        """A scalar from an earlier node is no new term: it may have been trained unseen."""
 
     def read(self, tensor: object) -> list[Sum]:
         """The sum in each element. None at all for anything but a small tensor of real numbers."""
@@ -128,8 +130,8 @@ class Scalars:
             return []
         known = self._sums.get(memory, {})
         sums = [known.get(offset, Sum()) for offset in _offsets(tensor)]
-        if len(sums) == 1 and not sums[0].addends and tensor.grad_fn is not None:
-            node = number_of(tensor.grad_fn)
+        is_new = len(sums) == 1 and not sums[0].addends and tensor.grad_fn is not None
+        if is_new and (node := number_of(tensor.grad_fn)) >= self.first_node:
             self.terms.add(term := Term(node, self._made_at.get(node, ())))
             self._write(tensor, sums := [Sum((Addend(term),))])
         return sums

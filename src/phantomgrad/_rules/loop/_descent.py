@@ -125,7 +125,9 @@ class Evidence:
             return Verdict.STILL if is_still else Verdict.UNDECIDED
         is_own, elements = self.parameter in self.gradients, np.count_nonzero(self.sums[0])
         # Strong agreement shows a path that was not dispatched, such as a compiled kernel.
-        if self.best > (_LIKELY if is_own else _CERTAIN):
+        # One look can be lucky, since the elements of a gradient of low rank are not independent.
+        is_likely = self.moves >= ENOUGH_LOOKS and max(map(significance, self.sums)) > _LIKELY
+        if self.best > _CERTAIN or (is_own and is_likely):
             return Verdict.DESCENDS
         if elements > 1 and self.moves >= ENOUGH_LOOKS and self.cosine > _PARALLEL:
             return Verdict.DESCENDS

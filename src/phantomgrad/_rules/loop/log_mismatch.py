@@ -89,6 +89,7 @@ from phantomgrad._watch.scalars import Addend, Factor, Leaves, Scalars, Sum, Ter
 
 _MOST_WALKS, _MOST_LOGS = 32, 1024
 """In one step."""
+_MOST_STRAYS = 8
 _MOST_WAITS = 128
 """How many steps are traced to see whether a sum with an untrained term is ever logged."""
 
@@ -144,6 +145,7 @@ class LogMismatch(LoopRule):
     @handles(BeforeBackward)
     def note_root(self, event: BeforeBackward) -> None:
         if not self.run.is_tracing:
+            self._scalars.first_node = next_number()
             return
         roots = []
         for root, seed in zip(event.call.roots, event.call.seeds, strict=True):
@@ -318,6 +320,34 @@ class LogMismatch(LoopRule):
                 found += [_log_weights.other_mixture(run, parts, e.weights, e.trace) for e in exact]
         for finding in filter(None, found):
             run.findings.add(finding)
+
+
+class StrayNodes(LoopRule):
+    """Asks for a traced step when a loop begins to build graph that backward does not reach.
+
+    A term that joins only the log, after a warm-up, leaves the trained graph as it was. But torch
+    numbers the nodes that it makes, so this costs nothing to count.
+    """
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._expected = next_number()
+        """The number of the next node, if this step's passes have reached all that it made."""
+        self._seen: set[int] = set()
+
+    @handles(BeforeBackward)
+    def count_reached(self, event: BeforeBackward) -> None:
+        layout = event.graph.layout
+        self._expected += len(layout.routes) - len(layout.places.get(LEAF.__name__, ()))
+
+    @handles(StepEnded)
+    def compare(self, _event: StepEnded) -> None:
+        strays, self._expected = next_number() - self._expected, next_number()
+        # An audit makes nodes of its own.
+        if not self.run.is_tracing and strays not in self._seen and len(self._seen) < _MOST_STRAYS:
+            if strays > min(self._seen, default=strays):
+                self.run.request_trace()
+            self._seen.add(strays)
 
 
 def _origin(addend: Addend) -> Location:

@@ -62,10 +62,11 @@ from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._rules.loop._resume import glance, state_of
+from phantomgrad._torch import plain_step
 from phantomgrad._torch.loop_events import OptimizerLoaded
 from phantomgrad._torch.loop_nodes import gradient_of, memory_of, storage_of, version_of
 from phantomgrad._watch import flow, snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Operation
+from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -120,7 +121,7 @@ class OptimizerState(LoopRule):
             return
         pairs, lines, touched = {}, [], []
         for parameter, tensor in alive(step.parameters):
-            state = state_of(step.optimizer, tensor)
+            state = _own_state(step, tensor)
             known = [item for item in state.values() if id(item) in left.versions]
             is_written = any(left.versions[id(item)] < version_of(item) for item in known)
             touched += [parameter] * (is_written or len(known) < len(state))
@@ -149,7 +150,7 @@ class OptimizerState(LoopRule):
         is_early = step.inspection is not None and step.tracked.steps < _FIRST_STEPS
         left.versions, left.samples = _versions(step.optimizer), {}
         for parameter, tensor in alive(step.parameters if is_early else left.watched):
-            state = state_of(step.optimizer, tensor)
+            state = _own_state(step, tensor)
             left.samples[parameter] = glance(state)
             if step.inspection is not None:
                 self._guard(left, parameter, tensor, state.values())
@@ -210,6 +211,11 @@ class OptimizerState(LoopRule):
         elif not self.run.findings.covers(finding.params, {self.name}):
             self.run.findings.suspect(self.name, finding)
             self._is_searching = True
+
+
+def _own_state(step: OptimizerStep, weight: Tensor) -> dict[str, Tensor]:
+    state = state_of(step.optimizer, weight).items()
+    return {key: t for key, t in state if key in plain_step.STATE_KEYS or not step.tracked.by_torch}
 
 
 def _versions(optimizer: Optimizer) -> dict[int, int]:
