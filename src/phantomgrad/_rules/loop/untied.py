@@ -63,7 +63,6 @@ from phantomgrad._torch.loop_events import Registering, TiesBroken
 from phantomgrad._torch.loop_nodes import storage_of
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import BeforeStep
-from phantomgrad._watch.parameters import alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
 _MOST_HOLDERS = 1 << 16
@@ -148,8 +147,7 @@ class Untied(LoopRule):
                 and any(parameter in done.reaches for done in step.applied)
             }
             # A head of another shape is there for another task.
-            is_alike = len({parameter.shape for parameter in copies}) == 1
-            if is_alike and len({storage_of(t) or id(t) for _, t in alive(copies)}) > 1:
+            if len(copies) > 1 and len({parameter.shape for parameter in copies}) == 1:
                 affected = self.run.listed(copies)
                 self.run.findings.add_once(
                     Finding(

@@ -147,7 +147,8 @@ class WrongUpdate(LoopRule):
         scale = snapshots.factor(turn.loss_scale)
         wrong = {p: found for p, redo in turn.redos.items() if (found := redo.compare(scale))}
         self.run.coverage.prove(Link.UPDATE, and_copies(self.run, turn.redos.keys() - wrong.keys()))
-        if wrong:
+        # Two ends of a lost tie may still share memory, and that finding has the better line.
+        if wrong and not self.run.findings.covers(list(map(self.run.name, wrong)), {"untied"}):
             parameter, first = min(wrong.items(), key=lambda item: item[0].order)
             self.run.findings.add_once(
                 Finding(
