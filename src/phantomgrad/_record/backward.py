@@ -86,7 +86,7 @@ class BackwardObserver:
             for value, leaf in leaves:
                 if leaf.requires_grad:
                     stack.enter_context(self._wrapping_hooks(graph.tensor_hooks(leaf), [value]))
-                    stack.callback(leaf.register_hook(self._collector(value)).remove)
+                    stack.enter_context(graph.hooked(leaf, self._collector(value)))
                     if may_borrow and leaf.grad is None and self._recorder.trains:
                         stack.callback(leaf.register_post_accumulate_grad_hook(self._borrow).remove)
             for node in self._nodes:

@@ -1,5 +1,6 @@
 """The autograd graph: nodes, hook tables and custom functions."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -120,6 +121,18 @@ def _nothing(*_: object) -> None:
 
 def tensor_hooks(tensor: Tensor) -> HookTable:
     return tensor._backward_hooks or {}
+
+
+@contextlib.contextmanager
+def hooked(leaf: Tensor, hook: Callable[[Tensor], Any]) -> Iterator[None]:
+    """`register_hook` for a while. An empty table would still cost each later pass some Python."""
+    had_table = leaf._backward_hooks is not None
+    try:
+        with leaf.register_hook(hook):
+            yield
+    finally:
+        if not had_table and not leaf._backward_hooks:
+            leaf._backward_hooks = None
 
 
 def accumulation_hooks(tensor: Tensor) -> HookTable:

@@ -82,17 +82,28 @@ version_of: Callable[[Tensor], int] = _BASE._version.__get__
 """A count of in-place writes. It misses those through `.data`, NumPy or a collective."""
 
 
+_NO_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+with (
+    torch._C._ForceDispatchKeyGuard(_NO_KEYS, _NO_KEYS),
+    torch._C._DisableTorchDispatch(),
+    torch._C._DisableFuncTorch(),
+    torch._C._DisableAutocast(),
+):
+    _MODE_KEYS = torch._C._dispatch_tls_local_exclude_set()
+    """The dispatch keys that those three switch off."""
+
+
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Hide plain tensor work from autograd and from every mode, the recorder's included."""
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch._C._DisableAutocast(),
-        torch.no_grad(),
-    ):
-        yield
+    # Quiet steps come through here too, and `torch.no_grad` alone would cost as much as all this.
+    was_enabled = torch.is_grad_enabled()
+    with torch._C._ExcludeDispatchKeyGuard(_MODE_KEYS), torch._C.DisableTorchFunction():
+        try:
+            torch._C._set_grad_enabled(False)
+            yield
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
 
 
 def autocast_depth() -> int:

@@ -39,6 +39,8 @@ _listeners: list[Listener | None] = []
 _listener: Listener | None = None
 """The last of `_listeners`, which alone gets the events."""
 _filter = _NO_ACCESS = AccessFilter(is_muted=True)
+_getters: dict[str, tuple[Any, tuple[Any, ...], tuple[Any, ...]]] = {}
+"""Each watched attribute's property, and what that is made of when heard and when muted."""
 _installed = contextlib.ExitStack()
 _hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _HOOK_KEY = -1
@@ -85,6 +87,17 @@ def _set_listeners(listeners: list[Listener | None]) -> None:
     _listeners[:] = listeners
     _listener = listeners[-1] if listeners else None
     _filter = _NO_ACCESS if _listener is None else _listener.filter
+    mute(_filter, _filter.is_muted)
+
+
+def mute(accesses: AccessFilter, is_muted: bool) -> None:
+    """Set `is_muted`. An optimizer reads each `.grad` several times, so that then runs no Python.
+
+    The properties are changed in place, since a change to their class would empty Python's caches.
+    """
+    accesses.is_muted = is_muted
+    for attribute, heard, muted in _getters.values() if accesses is _filter else ():
+        attribute.__init__(*(muted if is_muted else heard))
 
 
 def _around(owner: object, name: str, handle: Callable[..., Any]) -> Patch:
@@ -136,6 +149,10 @@ def _transform(to: Listener, frame: FrameType, run: Any, /, *given: Any) -> Any:
 
 def _zero_grad(to: Listener, frame: FrameType, run: Any, this: Any, /, *_: Any, **__: Any) -> Any:
     return to.zero_grad(this, run, frame)
+
+
+def _clip(to: Listener, frame: FrameType, run: Any, /, *_: Any, **__: Any) -> Any:
+    return to.clip(run, frame)
 
 
 def _scale(to: Listener, _: FrameType, run: Any, scaler: Any, /, *__: Any, **___: Any) -> Any:
@@ -217,8 +234,7 @@ def _autocast_opened(_: object, frame: FrameType) -> events.AutocastOpened | Non
 
 
 def _attribute(name: str, access: Access) -> Patch:
-    # These run about ten times for each parameter in each step, so they repeat their few lines
-    # to save a call.
+    # These run for each parameter in each step, so they repeat their few lines to save a call.
     def wrap(real: Any) -> property:
         real_get, real_set, caller = real.__get__, real.__set__, sys._getframe
 
@@ -238,7 +254,10 @@ def _attribute(name: str, access: Access) -> Patch:
                     to.accessed(access, self, frame)
             real_set(self, value)
 
-        return property(get, put, real.__delete__, real.__doc__)
+        rest = real.__delete__, real.__doc__
+        attribute = property(get, put, *rest)
+        _getters[name] = attribute, (get, put, *rest), (real_get, real_set, *rest)
+        return attribute
 
     return Patch(Parameter, name, wrap)
 
@@ -275,6 +294,7 @@ _TABLE = PatchSet(
         *map(_weight_method, _WRITES_OR_ALIASES.split()),
         _around(Optimizer, "zero_grad", _zero_grad),
         _around(Module, "zero_grad", _zero_grad),
+        _around(torch.nn.utils, "clip_grad_norm_", _clip),
         _after(
             Optimizer, "__init__", lambda this, frame: events.OptimizerBuilt(this, capture(frame))
         ),

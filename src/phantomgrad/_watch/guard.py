@@ -1,6 +1,7 @@
 """Run the watcher's own code, and the rules, so that the user's training notices none of it."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from phantomgrad._frames import capture, locate
+from phantomgrad._torch import loop_patches
 from phantomgrad._torch.loop_events import AccessFilter
 from phantomgrad._watch.findings import FindingStore
 
@@ -24,6 +26,7 @@ class Guard:
     def __init__(self, findings: FindingStore) -> None:
         self._findings = findings
         self.filter = AccessFilter()
+        self.mute = functools.partial(loop_patches.mute, self.filter)
         self.handlers: dict[type, list[Callable[[Any], None]]] = defaultdict(list)
         """The rules' methods, by the type of event that they take."""
         self._deferred: list[Callable[[], None]] = []
@@ -81,13 +84,21 @@ class Guard:
 
     def as_user(self, work: Callable[[], _T]) -> _T:
         """Call the user's code from inside `working`."""
-        self.filter.is_muted = False
+        self.mute(False)
         self._overhead += time.perf_counter()
         try:
             return work()
         finally:
             self._overhead -= time.perf_counter()
             self.filter.is_muted = True
+
+    def unheard(self, work: Callable[[], _T]) -> _T:
+        """Call a function of torch's whose accesses are known."""
+        self.mute(True)
+        try:
+            return work()
+        finally:
+            self.mute(False)
 
     def take_overhead(self) -> float:
         """The seconds of `working` since the last call. Call it from inside that."""

@@ -42,7 +42,8 @@ class Inspector:
     def __init__(self, run: Run, guard: Guard) -> None:
         self._run, self._guard = run, guard
         self.is_inspecting = True
-        self.site_at = CallSites().at
+        self._sites = CallSites()
+        self.site_at = self._sites.at
         self._routine = Routine()
         self._gradients, self._weights = GradientHistory(run.optimizers), WeightHistory()
         self._pass: BackwardPass | None = None
@@ -87,10 +88,10 @@ class Inspector:
         site = self.site_at(frame)
         if access is Access.GRADIENT and is_user_file(frame.f_code.co_filename):
             self._routine.are_gradients_shared = True
-        if self._routine.accessed(site):
+        if self._routine.accessed(site) and not self.is_inspecting:
             if self._pass is None:
                 self.begin()
-            elif access is Access.GRADIENT and not self.is_inspecting:
+            elif access is Access.GRADIENT:
                 self._note_late(tracked, site)
         self._mark(access, tracked, frame, site, writes=False)
         if not self.is_inspecting and not self._late:
@@ -108,6 +109,12 @@ class Inspector:
             # A plain tensor does not tell of an access to its gradient.
             for tracked in self._run.optimizers.of(owner).parameters:
                 self._gradients.accessed(tracked, site, None)
+
+    def clip(self, frame: FrameType) -> bool:
+        """True if this call of torch's clipping is routine, so that its accesses need no look."""
+        # Its site is made at its first access, with the frames that say who clips.
+        site = None if self.is_inspecting else self._sites.known(frame)
+        return site is not None and not self._routine.accessed(site)
 
     def _mark(
         self,

@@ -204,16 +204,21 @@ class Monitor:
         self._guard.do(self._inspector.accessed, access, tracked, frame)
 
     def zero_grad(self, owner: object, run: Callable[[], Any], frame: FrameType) -> Any:
-        guard = self._guard
-        is_ignored = self.filter.is_muted or self._is_capturing or self._passes.is_running
-        if is_ignored or not guard.is_loops_thread():
+        if not self._is_between_calls():
             return run()
-        with guard.working():
-            guard.safely(self._audits.wake)
-            guard.safely(self._inspector.zero_grad, owner, frame)
-            if not self.is_inspecting:
-                return run()
-        return run()
+        with self._guard.working():
+            self._guard.safely(self._audits.wake)
+            self._guard.safely(self._inspector.zero_grad, owner, frame)
+        return run() if self.is_inspecting else self._guard.unheard(run)
+
+    def clip(self, run: Callable[[], Any], frame: FrameType) -> Any:
+        is_known = self._is_between_calls() and self._guard.safely(self._inspector.clip, frame)
+        return self._guard.unheard(run) if is_known else run()
+
+    def _is_between_calls(self) -> bool:
+        """Whether the loop's own code is running, and not a pass or an optimizer."""
+        is_ignored = self.filter.is_muted or self._is_capturing or self._passes.is_running
+        return not is_ignored and self._guard.is_loops_thread()
 
     def backward(self, call: BackwardCall, frame: FrameType) -> Any:
         guard, passes = self._guard, self._passes

@@ -59,14 +59,20 @@ class CallSites:
         self._known: dict[tuple[object, ...], CallSite] = {}
 
     def at(self, frame: FrameType) -> CallSite:
-        lines: list[object] = []
-        caller: FrameType | None = frame
-        while caller is not None:
-            if is_user_file(file := caller.f_code.co_filename):
-                lines += (file, caller.f_lineno)
-            caller = caller.f_back
-        if (site := self._known.get(key := tuple(lines))) is None:
+        if (site := self._known.get(key := _lines(frame))) is None:
             if len(self._known) >= _MOST_SITES:
                 self._known.clear()
             site = self._known[key] = CallSite(capture(frame))
         return site
+
+    def known(self, frame: FrameType) -> CallSite | None:
+        return self._known.get(_lines(frame))
+
+
+def _lines(frame: FrameType | None) -> tuple[object, ...]:
+    lines: list[object] = []
+    while frame is not None:
+        if is_user_file(file := frame.f_code.co_filename):
+            lines += (file, frame.f_lineno)
+        frame = frame.f_back
+    return tuple(lines)

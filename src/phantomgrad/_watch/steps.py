@@ -68,13 +68,15 @@ class Steps:
                 self._gradients_ready(step)
             else:
                 guard.safely(self._inspector.lend_to_optimizer, step)
-        self._running, guard.filter.is_muted = (step, frame), True
+        self._running = step, frame
+        guard.mute(True)
         return None if closure is None else functools.partial(self._evaluate, step, closure)
 
     def end_turn(self, frame: FrameType) -> None:
         if self._running is None or self._running[1] is not frame:
             return
-        step, self._running, self._guard.filter.is_muted = self._running[0], None, False
+        step, self._running = self._running[0], None
+        self._guard.mute(False)
         with self._guard.working():
             self._guard.safely(self._audits.tracer.pause)
             self._run.optimizers.are_bypassed = False
@@ -89,7 +91,8 @@ class Steps:
         while frame is not None and frame is not self._running[1]:
             frame = frame.f_back
         if frame is None and self._guard.is_loops_thread():
-            self._running, self._guard.filter.is_muted = None, False
+            self._running = None
+            self._guard.mute(False)
         return frame is not None
 
     def _describe(self, optimizer: Optimizer, frame: FrameType) -> OptimizerStep:
@@ -110,11 +113,11 @@ class Steps:
         """Run a step's closure, which is the user's code again."""
         guard, inspector = self._guard, self._inspector
         guard.do(inspector.take_from_optimizer, step)
-        guard.filter.is_muted = False
+        guard.mute(False)
         try:
             loss = closure(*args, **kwargs)
         finally:
-            guard.filter.is_muted = True
+            guard.mute(True)
         step.evaluations += 1
         with guard.working():
             guard.safely(inspector.count_writes, step.tracked, step.site, *Access)
