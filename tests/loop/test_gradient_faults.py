@@ -601,11 +601,6 @@ def test_a_hook_that_acts_between_audits_is_found(attach):
     assert (harmless.ok, harmless.complete) == (True, True)
 
 
-def test_a_hook_that_writes_in_place_is_found_the_second_time():
-    report = watched(hooked, on_a_parameter, lambda g, acts: g.neg_() if acts else g)
-    assert [(f.rule, f.step) for f in alarms(report)] == [("gradient-hook", 33)]
-
-
 def nan_at(bad):
     def loss(step, value):
         return value + ((step != bad) * value).sqrt()

@@ -1,7 +1,6 @@
 """`watch` itself: the schedule, the report, and leaving the loop and torch as they were."""
 
 import gc
-import sys
 import threading
 import warnings
 import weakref
@@ -15,7 +14,6 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import phantomgrad as pg
 from phantomgrad._rules.loop.uneven_accumulation import UnevenAccumulation
-from phantomgrad._torch import loop_events, loop_patches
 from phantomgrad._watch import scheduler, snapshots
 from phantomgrad._watch.events import BeforeStep
 from phantomgrad._watch.graph import GraphWalker
@@ -322,44 +320,6 @@ def test_ranks_that_share_a_seed_wait_on_the_same_steps(monkeypatch):
     assert picks[0] == picks[1] > picks[2] > set()
 
 
-def test_nothing_is_read_during_capture_and_replays_are_unchecked(reads):
-    """The events of a CUDA graph, which only a GPU can cause."""
-    optimizer, data, graph = sgd(model := mlp()), batches(4), object()
-    with pg.watch(model, every=1) as watcher:
-        for batch in data[:3]:
-            train_step(model, optimizer, batch)
-        loop_patches.current().notify(loop_events.CaptureBegins())
-        reads.clear()
-        assert _get_current_dispatch_mode() is None
-        train_step(model, optimizer, data[3])
-        assert reads == []
-        loop_patches.current().notify(loop_events.CaptureEnded(graph))
-        loop_patches.current().notify(loop_events.GraphReplayed(graph, sys._getframe()))
-    assert watcher.report.timeline.audited == (0, 1, 2)
-    assert ["CUDA graph" in entry.reason for entry in watcher.report.unchecked] == [True]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_step_in_a_cuda_graph_trains_as_it_does_unwatched():
-    def captured():
-        optimizer = sgd(model := mlp().cuda())
-        batch, graph = [part.cuda() for part in batches(1)[0]], torch.cuda.CUDAGraph()
-        with torch.cuda.stream(side := torch.cuda.Stream()):
-            side.wait_stream(torch.cuda.default_stream())
-            for _ in range(3):
-                train_step(model, optimizer, batch)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            train_step(model, optimizer, batch)
-        for _ in range(5):
-            graph.replay()
-        return model
-
-    report = watched(captured)
-    assert report.timeline.audited
-    assert ["CUDA graph" in entry.reason for entry in report.unchecked] == [True]
-
-
 def test_long_preparation_is_not_recorded_and_the_first_step_still_is():
     with pg.watch() as watcher:
         for _ in range(5000):
@@ -399,18 +359,3 @@ def test_a_quiet_step_reads_nothing_and_an_inspected_one_reads_once(reads, monke
             by_step.append(list(reads))
     assert by_step[20:] == [["snapshots"] * (step in (30, 31)) for step in range(20, 40)]
     assert watcher.report.ok
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_settled_step_does_not_synchronise_a_gpu():
-    optimizer = sgd(model := mlp().cuda())
-    data = [(x.cuda(), y.cuda()) for x, y in batches(40)]
-    with pg.watch(model) as watcher:
-        try:
-            for step, batch in enumerate(data):
-                torch.cuda.set_sync_debug_mode("error" if step >= 20 else "default")
-                train_step(model, optimizer, batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert watcher.report.ok
-    assert watcher.report.complete

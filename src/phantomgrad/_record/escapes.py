@@ -1,9 +1,11 @@
 """Link numbers that leave torch, as Python's, NumPy's or plain bytes, to those that come back."""
 
+import functools
 import math
 import sys
 from collections import deque
 from dataclasses import dataclass
+from fractions import Fraction
 
 import torch
 from torch import Tensor
@@ -16,8 +18,10 @@ from phantomgrad._tape.model import Call, Value, call_of
 from phantomgrad._tape.numerics import cast, is_continuous, same
 
 _REMEMBERED = 256  # escapes; an older one is found only by its exact number
-_TELLING_DIGITS = 10  # a number this long does not recur by chance
-_COMPUTED_DIGITS = 5  # a shorter one is more likely a literal or a setting than a result
+_SINGLE, _DOUBLE = 24, 53  # the bits of precision in float32 and in a Python float
+_TELLING_BITS = _SINGLE // 2
+"""A number that takes more bits than this to say is not met twice by chance. Only one computed
+float32 in 4,096 takes fewer, since all the rest of its bits would have to be 0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +53,7 @@ class Escapes:
         number = data.item() if data.numel() == 1 and data.is_floating_point() else None
         escape = Escape(value, number, trace, user_sites(trace))
         self._recent.append(escape)
-        if number is not None and _digits(number) >= _TELLING_DIGITS:
+        if number is not None and _bits(number) > _TELLING_BITS:
             self._by_number[number] = escape
         self.count += 1
 
@@ -93,8 +97,7 @@ class Escapes:
     def _scalar(self, number: float) -> Value | None:
         equal, feeding = self._by_number.get(number), []
         if equal is None:
-            computed = _digits(number) >= _COMPUTED_DIGITS
-            feeding = self._feeding([e for e in self._recent if computed or e.number == number])
+            feeding = self._feeding([e for e in self._recent if _may_come_from(e, number)])
             if not feeding:
                 return None
             equal = next((escape for escape in feeding if escape.number == number), None)
@@ -149,17 +152,30 @@ class Escapes:
         return self._builder.add(call, data, False, feeding[-1].trace)
 
 
-def _digits(number: float) -> int:
-    """How many decimal digits it takes to say, or fewer for a round number in binary."""
+@functools.lru_cache(maxsize=1024)
+def _bits(number: float) -> int:
+    """How many significant bits a number has. 0 for a simple fraction, such as 0.1 or 1/3."""
     if not math.isfinite(number) or number == 0:
         return 0
-    odd = abs(number.as_integer_ratio()[0])
-    bits = (odd // (odd & -odd)).bit_length()
-    decimal = len(f"{abs(number):.15e}".partition("e")[0].replace(".", "").rstrip("0"))
-    return min(decimal, bits * 2 // 3)
+    whole = abs(number.as_integer_ratio()[0])
+    bits = (whole // (whole & -whole)).bit_length()
+    if bits <= _SINGLE:
+        return bits
+    # A computed number is as near as this to some p/q with a chance of about p q / 2^53.
+    size = Fraction(min(abs(number), 1 / abs(number)))
+    largest = math.isqrt(int(2 ** (_DOUBLE - _TELLING_BITS) / size))
+    is_simple = math.isclose(size.limit_denominator(largest), size, rel_tol=2.0 ** (1 - _DOUBLE))
+    return 0 if is_simple else bits
+
+
+def _may_come_from(escape: Escape, number: float) -> bool:
+    """Arithmetic keeps or adds bits. With under half of the dtype's, a number is a setting."""
+    dtype = escape.value.dtype
+    precision = -math.log2(torch.finfo(dtype).eps) if dtype.is_floating_point else _SINGLE
+    return escape.number == number or _bits(number) > min(precision / 2, _TELLING_BITS)
 
 
 def _is_telling(data: Tensor) -> bool:
     """Whether an equal tensor could hardly arise by chance."""
     sample = data.flatten()[:64].real.tolist()
-    return sum(_digits(number) - 1 for number in set(sample)) >= 2 * _TELLING_DIGITS
+    return sum(_bits(number) - 1 for number in set(sample)) > _SINGLE

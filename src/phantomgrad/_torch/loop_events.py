@@ -118,7 +118,7 @@ class TensorsSwapping:
 
 @dataclass(frozen=True)
 class HookRegistered:
-    """`Tensor.register_hook` has put a hook into `table`, under `key`."""
+    """A tensor or a node has been given a hook, which is in `table` under `key`."""
 
     table: dict[int, Callable[..., Any]]
     key: int

@@ -28,7 +28,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import BackwardHook
 
-from phantomgrad._frames import capture, is_auditor_file
+from phantomgrad._frames import capture, is_auditor_file, is_user_file
 from phantomgrad._torch import loop_events as events
 from phantomgrad._torch import loop_nodes, plain_grad
 from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
@@ -200,6 +200,13 @@ def _register_hook(to: Listener, frame: FrameType, run: Any, /, *_: Any, **__: A
     return handle
 
 
+def _register_node_hook(to: Listener, frame: FrameType, run: Any, /, *_: Any) -> Any:
+    table, handle = run()
+    if is_user_file(frame.f_code.co_filename):
+        to.notify(events.HookRegistered(table, handle.id, frame))
+    return table, handle
+
+
 def _replacing(to: Listener, frame: FrameType, run: Any, module: Any, /, *_: Any, **__: Any) -> Any:
     """Around a call that may replace a module's parameters."""
     if frame.f_code.co_name == "_apply":  # The outermost call sees all of the ties.
@@ -254,9 +261,15 @@ def _attribute(name: str, access: Access) -> Patch:
                     to.accessed(access, self, frame)
             real_set(self, value)
 
-        rest = real.__delete__, real.__doc__
-        attribute = property(get, put, *rest)
-        _getters[name] = attribute, (get, put, *rest), (real_get, real_set, *rest)
+        @uncompiled
+        def delete(self: Tensor) -> None:
+            if not _filter.is_muted and (to := _listener):
+                to.accessed(access, self, caller(1))
+            real.__delete__(self)
+
+        heard = get, put, delete, real.__doc__
+        attribute = property(*heard)
+        _getters[name] = attribute, heard, (real_get, real_set, real.__delete__, real.__doc__)
         return attribute
 
     return Patch(Parameter, name, wrap)
@@ -290,6 +303,7 @@ _TABLE = PatchSet(
         _around(torch.autograd, "_engine_run_backward", _backward),
         _around(eager_transforms, "grad_and_value_impl", _transform),
         _attribute("grad", Access.GRADIENT),
+        _attribute("_grad", Access.GRADIENT),
         _attribute("data", Access.WEIGHT),
         *map(_weight_method, _WRITES_OR_ALIASES.split()),
         _around(Optimizer, "zero_grad", _zero_grad),
@@ -319,6 +333,7 @@ _TABLE = PatchSet(
             else []
         ),
         _around(Tensor, "register_hook", _register_hook),
+        _around(torch.autograd.function._HookMixin, "_register_hook", _register_node_hook),
         _after(BackwardHook, "__init__", _module_hooks),
         _around(Module, "_apply", _replacing),
         _around(Module, "load_state_dict", _replacing),

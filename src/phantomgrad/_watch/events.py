@@ -233,6 +233,14 @@ class AuditApplied:
 
 
 @dataclass(frozen=True)
+class EditSpotted:
+    """In a quiet step, a routine line has changed a sample of a gradient. It may be told late."""
+
+    edit: Edit
+    step: int
+
+
+@dataclass(frozen=True)
 class WeightAccessed:
     """A line is about to write to a trained weight, or to take an alias of it."""
 

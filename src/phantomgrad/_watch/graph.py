@@ -18,7 +18,7 @@ _RESHAPES = frozenset(
 )
 _PARTS = frozenset({"Diagonal", "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Unfold"})
 _MOST_LAYOUTS = 64
-_LARGE, _TOP = 128, 32
+_LARGE, _TOP = 128, 16
 _WALKS_TO_TRUST, _WALK_EVERY = 8, 16
 _variable = operator.attrgetter("variable")
 
@@ -72,6 +72,8 @@ class Layout:
     """The indices of the nodes that read a leaf."""
     first_uses: dict[TrackedParameter, int]
     """The leaves that outlive a step, with numbers that say in which order forward used them."""
+    order: list[int]
+    """That number for each node."""
     has_inputs: bool
     """Whether any leaf is not trained."""
     work: Counter[str]
@@ -162,11 +164,10 @@ class GraphWalker:
         if habit := self._habits.get(made):
             habit.passes += 1
             is_trusted = habit.passes >= _WALKS_TO_TRUST and habit.passes % _WALK_EVERY
-            if (
-                is_trusted
-                and len(habit.layout.routes) >= _LARGE
-                and (found := self._follow(top, habit.layout))
-            ):
+            # With more nodes than this thread has made, the count says nothing of the others.
+            size, leaves = len(habit.layout.routes), habit.layout.places.get(LEAF.__name__, ())
+            is_counted = size >= _LARGE and size - len(leaves) <= made
+            if is_trusted and is_counted and (found := self._follow(top, habit.layout)):
                 return Graph(habit.layout, False, found, self._parameters)
         graph = self.walk(roots)
         if habit and habit.layout is not graph.layout:
@@ -215,6 +216,23 @@ class GraphWalker:
         return parameter if parameter.is_trainable else None
 
 
+def _order(nodes: list[Node]) -> dict[Node, int]:
+    """Number the nodes as one expression would make them: operands first, from left to right.
+
+    torch's own numbers would not do. Each thread has its own, and on a GPU another thread makes
+    the nodes of a gradient penalty or of a recomputed checkpoint.
+    """
+    order: dict[Node, int] = {}
+    entered, stack = set[Node](), nodes[::-1]
+    while stack:
+        if (node := stack[-1]) in entered:
+            order.setdefault(stack.pop(), len(order) + 1)
+        else:
+            entered.add(node)
+            stack += [child for child in reversed(operands(node)) if child not in entered]
+    return order
+
+
 def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> Layout:
     places: dict[str, list[int]] = {}
     users: list[int] = []
@@ -222,6 +240,7 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
     first_uses: dict[TrackedParameter, int] = {}
     edges: set[tuple[str, Hashable]] = set()
     routes: dict[Node, tuple[int, int]] = {}
+    order = _order(nodes)
     sources: dict[Node, Hashable] = {None: None}
     sources |= {n: p.shape if p and p.is_parameter else "leaf" for n, p in leaves.items()}
 
@@ -237,7 +256,7 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
             if name not in _RESHAPES:
                 edges.add((name, source(child)))
             if (leaf := leaves.get(child)) is not None:
-                first_uses[leaf] = min(number := number_of(node), first_uses.get(leaf, number))
+                first_uses[leaf] = min(order[node], first_uses.get(leaf, len(nodes)))
                 users += [] if users[-1:] == [index] else [index]
                 shapes += [leaf.shape] if leaf.is_parameter else []
     work = Counter({name: len(at) for name, at in places.items() if name not in _RESHAPES})
@@ -246,6 +265,7 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
         places=places,
         users=users,
         first_uses=first_uses,
+        order=[order[node] for node in nodes],
         has_inputs=not all(leaf and leaf.is_trainable for leaf in leaves.values()),
         work=work,
         shape=hash((frozenset(work.items()), tuple(sorted(shapes)))),

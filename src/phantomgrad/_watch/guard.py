@@ -19,6 +19,7 @@ from phantomgrad._watch.findings import FindingStore
 
 _T = TypeVar("_T")
 
+_MOST_DEFERRED = 1024
 _THREAD = "a second thread runs backward passes or steps, and only the first one is watched"
 
 
@@ -64,6 +65,11 @@ class Guard:
 
     def defer(self, judge: Callable[[], None]) -> None:
         self._deferred.append(judge)
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether so many samples wait on the device that it is time to read them."""
+        return len(self._deferred) > _MOST_DEFERRED
 
     def run_deferred(self) -> None:
         deferred, self._deferred = self._deferred, []

@@ -4,7 +4,7 @@ That is when the scheduler or a rule asks for it, and at once when the loop does
 """
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -20,6 +20,7 @@ from phantomgrad._torch.loop_events import Access
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import (
     BackwardPass,
+    EditSpotted,
     Inspection,
     OptimizerStep,
     Unscaling,
@@ -28,6 +29,7 @@ from phantomgrad._watch.events import (
 from phantomgrad._watch.graph import Graph
 from phantomgrad._watch.guard import Guard
 from phantomgrad._watch.history.gradients import GradientHistory
+from phantomgrad._watch.history.spot_checks import SpotCheck
 from phantomgrad._watch.history.trail import Trusted
 from phantomgrad._watch.history.weights import WeightHistory
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
@@ -48,11 +50,14 @@ class Inspector:
         self._gradients, self._weights = GradientHistory(run.optimizers), WeightHistory()
         self._pass: BackwardPass | None = None
         self._hooked: set[object] = set()
+        self._is_nested = False
         self._late: dict[TrackedParameter, tuple[CallSite, snapshots.Snapshot | None]] = {}
+        self._spots: SpotCheck | None = None
 
     def begin(self, is_midway: bool = True) -> None:
         """Compare values from here to the end of the step."""
         if not self.is_inspecting:
+            self._close_spots()
             self.is_inspecting = True
             self._guard.filter.known.clear()
             self._gradients.note_accesses(self._routine.accesses)
@@ -64,8 +69,9 @@ class Inspector:
         self._gradients.close()
         self._weights.close()
 
-    def called(self, call: Hashable) -> None:
+    def called(self, call: Hashable, applies: Container[TrackedParameter] = ()) -> None:
         """The loop has come to backward, a scaler or an optimizer."""
+        self._close_spots(applies)
         self._guard.filter.known.clear()
         self._gradients.note_accesses(self._routine.accesses)
         if self._routine.called(call) or self.is_inspecting:
@@ -86,8 +92,8 @@ class Inspector:
     def accessed(self, access: Access, tracked: TrackedParameter, frame: FrameType) -> None:
         """A line has taken hold of a `Parameter`'s weight or gradient."""
         site = self.site_at(frame)
-        if access is Access.GRADIENT and is_user_file(frame.f_code.co_filename):
-            self._routine.are_gradients_shared = True
+        is_users = access is Access.GRADIENT and is_user_file(frame.f_code.co_filename)
+        self._routine.are_gradients_shared |= is_users
         if self._routine.accessed(site) and not self.is_inspecting:
             if self._pass is None:
                 self.begin()
@@ -96,6 +102,8 @@ class Inspector:
         self._mark(access, tracked, frame, site, writes=False)
         if not self.is_inspecting and not self._late:
             self._guard.filter.known.add((id(frame.f_code), frame.f_lasti))
+            if access is Access.GRADIENT:
+                self._spot(site, tracked if is_users else None)
 
     def written(self, access: Access, tracked: TrackedParameter, frame: FrameType) -> None:
         """A recording has seen an operation write to a weight's or a gradient's memory."""
@@ -105,6 +113,7 @@ class Inspector:
     def zero_grad(self, owner: object, frame: FrameType) -> None:
         if self._routine.accessed(site := self.site_at(frame)):
             self.begin()
+        self._spot(site)
         if self.is_inspecting and isinstance(owner, Optimizer):
             # A plain tensor does not tell of an access to its gradient.
             for tracked in self._run.optimizers.of(owner).parameters:
@@ -114,7 +123,10 @@ class Inspector:
         """True if this call of torch's clipping is routine, so that its accesses need no look."""
         # Its site is made at its first access, with the frames that say who clips.
         site = None if self.is_inspecting else self._sites.known(frame)
-        return site is not None and not self._routine.accessed(site)
+        if site is None or self._routine.accessed(site):
+            return False
+        self._spot(site)
+        return True
 
     def _mark(
         self,
@@ -135,11 +147,33 @@ class Inspector:
 
     def _note_late(self, tracked: TrackedParameter, site: CallSite) -> None:
         """A new line has come up inside a quiet pass, which is too late to hook its nodes."""
-        node, tensor = loop_nodes.running_node(), tracked.tensor()
-        if tensor is None or id(getattr(node, "variable", None)) != id(tensor):
+        if not _is_accumulating(tracked):
             self._unseen(Access.GRADIENT, site)
-        elif tracked not in self._late:
+        elif tracked not in self._late and (tensor := tracked.tensor()) is not None:
             self._late[tracked] = site, snapshots.take(loop_nodes.gradient_of(tensor))
+
+    def _spot(self, site: CallSite, tracked: TrackedParameter | None = None) -> None:
+        """A routine line may be about to change gradients. A line of the user's adds `tracked`."""
+        if (
+            tracked is not None
+            and not (site.is_in_optimizer or tracked in self._gradients.rewritten)
+            and (self._pass is None or (_is_accumulating(tracked) and not self._is_nested))
+        ):
+            self._spots = self._spots or SpotCheck()
+            self._spots.add(tracked)
+        if self._spots is not None:
+            self._spots.mark(site)
+
+    def _close_spots(self, applied: Container[TrackedParameter] = ()) -> None:
+        spots, self._spots, step = self._spots, None, self._run.step
+        if spots is None or not spots.close():
+            return
+
+        def judge() -> None:
+            for edit in spots.edits(applied):
+                self._run.emit(EditSpotted(edit, step))
+
+        judge() if spots.is_free else self._run.defer(judge)
 
     def count_writes(self, tracked: TrackedOptimizer, site: CallSite, *kinds: Access) -> None:
         """Notice writes that came with no access, through an alias that some line has kept."""
@@ -160,10 +194,12 @@ class Inspector:
         hooks.callback(self._leave_pass)
 
     def _leave_pass(self) -> None:
-        self._pass, self._hooked = None, set()
+        self._pass, self._hooked, self._is_nested = None, set(), False
 
     def hook_leaves(self, graph: Graph, hooks: contextlib.ExitStack) -> None:
         """Take a snapshot of each gradient that the running pass delivers through `graph`."""
+        if self._pass is not None:  # A pass inside a pass may add to a gradient once more.
+            self._spots, self._is_nested = None, True
         for parameter, node in graph.leaves.items() if self.is_inspecting else ():
             if parameter.in_optimizer and node not in self._hooked:
                 self._hooked.add(node)
@@ -237,3 +273,9 @@ class Inspector:
         self._routine.mark(tracked, Access.WEIGHT)
         if was_inspected:
             self._weights.after_step(tracked, is_inspecting=self.is_inspecting)
+
+
+def _is_accumulating(tracked: TrackedParameter) -> bool:
+    """Whether the running code is a hook of the node that adds to this gradient."""
+    variable = getattr(loop_nodes.running_node(), "variable", None)
+    return variable is not None and variable is tracked.tensor()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ from phantomgrad._watch.rule import Run, loop_rules
 from phantomgrad._watch.steps import Steps
 from phantomgrad._watch.stopping import Stopper
 
-_REPLAY = "training is replayed from a CUDA graph, which runs no Python that could be watched"
+_REPLAY = "from here on, training is replayed from a CUDA graph, which runs no Python to watch"
 
 
 class Monitor:
@@ -81,7 +82,10 @@ class Monitor:
             for event, handler in rule.handlers():
                 guard.handlers[event].append(handler)
         self._is_capturing = self._has_captured_training = False
-        self._captured: set[int] = set()
+        self._captured: WeakSet[object] = WeakSet()
+        """The CUDA graphs that hold a backward pass or an optimizer's step."""
+        self._is_replaying = False
+        """Whether one of them runs outside any pass, so that the loop is no longer all in sight."""
 
     def open(self, *, record: bool = True) -> None:
         """Begin to listen."""
@@ -159,7 +163,8 @@ class Monitor:
         if guard.is_loops_thread() or loop_nodes.in_backward():
             with guard.working():
                 guard.safely(self._note, event)
-                guard.emit(event)
+                if not self._stands_aside:
+                    guard.emit(event)
         elif isinstance(event, loop_events.TensorsSwapping):
             guard.safely(self._note, event)
 
@@ -167,13 +172,13 @@ class Monitor:
         match event:
             case loop_events.OptimizerBuilt(optimizer, trace):
                 self.run.optimizers.of(optimizer, trace)
-                if not self._steps.is_running:
+                if not (self._steps.is_running or self._stands_aside):
                     self._inspector.begin()
                     self._audits.wake(afresh=True)
             case loop_events.TrainModeSet() if not self._steps.is_running:
                 if not self._passes.is_running:
                     self._audits.wake()
-            case loop_events.LossScaled() if not self._is_capturing:
+            case loop_events.LossScaled() if not self._stands_aside:
                 self._passes.note_scale(event)
             case loop_events.TensorsSwapping(tensors):
                 self._audits.stop()
@@ -186,14 +191,21 @@ class Monitor:
                 self._is_capturing, self._has_captured_training = True, self._passes.is_running
             case loop_events.CaptureEnded(graph):
                 self._is_capturing = False
-                self._captured |= {id(graph)} if self._has_captured_training else set()
-            case loop_events.GraphReplayed(graph, frame) if id(graph) in self._captured:
-                self._captured.remove(id(graph))
+                self._captured |= {graph} if self._has_captured_training else set()
+            case loop_events.GraphReplayed(graph, frame) if graph in self._captured:
+                self._captured.remove(graph)
                 self.run.findings.skip(_REPLAY, locate(capture(frame)))
+                if not self._passes.is_running:
+                    self._is_replaying = True
+                    self._audits.close()
+
+    @property
+    def _stands_aside(self) -> bool:
+        return self._is_capturing or self._is_replaying
 
     def accessed(self, access: Access, parameter: Tensor, frame: FrameType) -> None:
         tracked = self.run.parameters.find(id(parameter))
-        if tracked is None or not (tracked.in_optimizer or tracked.master) or self._is_capturing:
+        if tracked is None or not (tracked.in_optimizer or tracked.master) or self._stands_aside:
             return
         if self._passes.is_running:
             # What torch's own wrappers do inside a pass counts as a part of it.
@@ -217,13 +229,13 @@ class Monitor:
 
     def _is_between_calls(self) -> bool:
         """Whether the loop's own code is running, and not a pass or an optimizer."""
-        is_ignored = self.filter.is_muted or self._is_capturing or self._passes.is_running
+        is_ignored = self.filter.is_muted or self._stands_aside or self._passes.is_running
         return not is_ignored and self._guard.is_loops_thread()
 
     def backward(self, call: BackwardCall, frame: FrameType) -> Any:
         guard, passes = self._guard, self._passes
         self._has_captured_training |= self._is_capturing
-        if self._is_capturing:
+        if self._stands_aside:
             return call.run()
         if loop_nodes.in_backward():
             guard.safely(passes.join, call)
@@ -240,6 +252,8 @@ class Monitor:
         return result
 
     def transform(self, call: TransformCall, frame: FrameType) -> Any:
+        if self._stands_aside:
+            return call.run()
         self._steps.stop_if_done()
         audits, is_by_hand = self._audits, self.run.optimizers.is_by_hand
         # It may be a part of a larger forward pass, or of a custom function's.
@@ -262,14 +276,14 @@ class Monitor:
                 self.run.parameters.alias(leaf, tensor)
 
     def scaler(self, call: ScalerCall, frame: FrameType) -> Any:
-        if self._is_capturing or not self._guard.is_loops_thread():
+        if self._stands_aside or not self._guard.is_loops_thread():
             return call.run()
         return self._steps.scaler(call, frame)
 
     def step_begins(self, optimizer: Optimizer, closure: Any, frame: FrameType) -> Any:
         self._has_captured_training |= self._is_capturing
         self._guard.safely(self._meet_ranks)  # A rank may have had no plain backward pass.
-        return None if self._is_capturing else self._steps.begin_turn(optimizer, closure, frame)
+        return None if self._stands_aside else self._steps.begin_turn(optimizer, closure, frame)
 
     def step_ends(self, optimizer: Optimizer, frame: FrameType) -> None:
         self._steps.end_turn(frame)

@@ -34,8 +34,8 @@ class Passes:
         self.audited: list[int] = []
         """The steps with a pass whose audit ran to its end."""
         self._has_unapplied_audit = False
-        self._before_step = 0
-        self._running: tuple[BackwardPass, contextlib.ExitStack] | None = None
+        self._before_step = self._inner_use = 0
+        self._running: tuple[BackwardPass, Graph, contextlib.ExitStack] | None = None
         self._walker = GraphWalker(run.parameters)
         self._layouts: WeakSet[Layout] = WeakSet()
         self._reached: WeakSet[TrackedParameter] = WeakSet()
@@ -130,9 +130,12 @@ class Passes:
     def join(self, call: BackwardCall) -> None:
         """Count a pass that is run inside the running one, as by checkpointing, as a part of it."""
         if self._running is not None and call.accumulates:
-            (done, hooks), graph = self._running, self._walker.walk(call.roots)
-            inner = {p: use for p, use in graph.layout.first_uses.items() if p.is_trainable}
-            done.reaches = {**done.reaches, **inner}
+            (done, outer, hooks), graph = self._running, self._walker.walk(call.roots)
+            # Forward used its parameters where the outer graph has the node that is running.
+            with contextlib.suppress(ValueError):  # That is two levels up.
+                self._inner_use = outer.layout.order[outer.nodes.index(loop_nodes.running_node())]
+            inner = (parameter for parameter in graph.layout.first_uses if parameter.is_trainable)
+            done.reaches = {**done.reaches, **dict.fromkeys(inner, self._inner_use)}
             self._inspector.hook_leaves(graph, hooks)
 
     def note_applied(self) -> None:
@@ -179,7 +182,7 @@ class Passes:
             self._run.emit(BeforeBackward(done, call, graph, forward, hooks))
             self._inspector.enter_pass(done, hooks)
             try:
-                self._running = done, hooks
+                self._running = done, graph, hooks
                 return self._guard.as_user(call.run)
             finally:
                 self._running = None

@@ -3,7 +3,6 @@
 A rule is a subclass of `LoopRule` in a module of `_rules/loop`. Being there registers it.
 """
 
-import copy
 import enum
 import importlib
 import inspect
@@ -48,8 +47,8 @@ class Requests:
 
     def take(self) -> "Requests":
         """All of them, leaving none."""
-        taken = copy.copy(self)
-        vars(self).update(vars(Requests()))
+        taken = Requests()
+        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
         return taken
 
 

@@ -20,7 +20,7 @@ from phantomgrad._torch.loop_nodes import address_of, unseen
 
 Array = npt.NDArray[np.float64]
 
-SAMPLE_SIZE = 2048
+SAMPLE_SIZE, _SPOT_SIZE = 2048, 256
 _ROUNDINGS = 4
 """How many roundings an edit may consist of, and still match its formula."""
 _SUM_ERROR = 1e-4
@@ -131,6 +131,11 @@ def take_number(tensor: Tensor) -> Snapshot | None:
         return None
     with unseen():
         return take(plain * 1.0)
+
+
+def spot(tensor: Tensor | None) -> Snapshot | None:
+    """A snapshot that is cheap enough for every step: one small kernel, for any size of tensor."""
+    return None if tensor is None or tensor.is_sparse else take(tensor, _SPOT_SIZE, sums=False)
 
 
 def can_take(tensor: Tensor) -> bool:

@@ -102,7 +102,10 @@ class Steps:
         inspector.count_writes(tracked, site, Access.WEIGHT, Access.GRADIENT)
         if optimizers.refresh([tracked]):
             inspector.begin()
-        inspector.called((site, self._is_in_scaler))
+        # After an overflow, clipping may well leave nothing of a gradient.
+        inspector.called(
+            (site, self._is_in_scaler), () if self._is_in_scaler else tracked.parameters
+        )
         found_inf = snapshots.take(getattr(optimizer, "found_inf", None))
         return OptimizerStep(optimizer=optimizer, tracked=tracked, site=site, found_inf=found_inf)
 
@@ -212,7 +215,8 @@ class Steps:
         requests = run.requests.take()
         run.emit(plan := events.StepPlanned(run.step, scheduler.audits(run.step, requests)))
         audits.is_wanted, audits.requested = plan.is_audited, requests.passes
-        inspects = plan.is_audited or was_new or requests.inspection or scheduler.inspects(run.step)
+        is_due = was_new or requests.inspection or self._guard.has_backlog
+        inspects = plan.is_audited or is_due or scheduler.inspects(run.step)
         if not inspects:
             inspector.end()
         if last is not None:

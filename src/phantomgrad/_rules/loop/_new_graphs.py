@@ -50,6 +50,7 @@ class NewGraphs(LoopRule):
         self._survey: dict[_Edge, list[snapshots.Snapshot | None]] = {}
         self._flows: dict[tuple[int, _Edge, int], tuple[BackwardPass, Tensor]] = {}
         """What has passed those edges since it was last read, by the place of its pass."""
+        self._taken: list[tuple[_Edge, BackwardPass, snapshots.Snapshot | None]] = []
 
     @handles(BeforeBackward)
     def hook_edges(self, event: BeforeBackward) -> None:
@@ -69,6 +70,7 @@ class NewGraphs(LoopRule):
     @handles(AfterBackward)
     def note_graph(self, event: AfterBackward) -> None:
         done, layout = event.backward, event.backward.layout
+        self._take_flows(may_wait=self.run.is_inspecting)  # The optimizer's turn reads them.
         if done.audit is not None:
             self._cover(layout)
         elif layout in self._covered:
@@ -84,20 +86,21 @@ class NewGraphs(LoopRule):
 
     @handles(StepEnded, Closed)
     def ask_for_audits(self, event: StepEnded | Closed) -> None:
-        may_wait = self.run.is_inspecting or isinstance(event, Closed)
-        due = [key for key, (_, flow) in self._flows.items() if may_wait or snapshots.is_free(flow)]
-        read = [
-            (key, done, snapshots.take(flow))
-            for key in due
-            for done, flow in [self._flows.pop(key)]
-        ]
-        for key, done, flow in read:
-            if snapshots.norm(flow) and key[1] in self._zero_edges.get(key[0], ()):
-                self._note_pending(key[:2], _WOKEN, done)
+        self._take_flows(may_wait=isinstance(event, Closed))
+        taken, self._taken = self._taken, []
+        for edge, done, flow in taken:
+            if snapshots.norm(flow) and edge in self._zero_edges.get(done.layout.shape, ()):
+                self._note_pending((done.layout.shape, edge), _WOKEN, done)
         for reason, pending in self._pending.items():
             if self.run.step + 1 in (pending.last + 1, pending.last + pending.period):
                 self.run.request_audit(reason)
                 self.run.requests.passes.add(pending.place)
+
+    def _take_flows(self, *, may_wait: bool) -> None:
+        for key, (done, flow) in list(self._flows.items()):
+            if may_wait or snapshots.is_free(flow):
+                del self._flows[key]
+                self._taken.append((key[1], done, snapshots.take(flow)))
 
     def _cover(self, layout: Layout) -> None:
         self._edges |= layout.edges

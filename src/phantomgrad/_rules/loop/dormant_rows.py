@@ -151,8 +151,9 @@ class DormantRows(LoopRule):
             with unseen():
                 if pushed is not None and outward is not None:
                     rows = outward & ~used
-                    if (pushed & used).sum() / used.sum() < _AIM * rows.sum() / (~used).sum():
-                        self._sighted(parameter, rows, table.site or step.site.trace, by_term=True)
+                    aims = (pushed & used).sum() / used.sum() < _AIM * rows.sum() / (~used).sum()
+                    site = table.site or step.site.trace
+                    self._if_any(parameter, rows & aims, site, by_term=True)
                 is_small = snapshots.readable(tensor) is tensor and tensor.numel() <= _LARGEST_COPY
                 table.before = tensor.abs() if is_small and not step.tracked.by_torch else None
 
@@ -171,17 +172,30 @@ class DormantRows(LoopRule):
                 slack = _has_momentum(step, tensor) * _OVERSHOOT * rate
                 bound = torch.maximum(before, table.reach) * 1.001 + slack[:, None]
                 quiet = ~table.used & ~(gradient.to_dense() != 0).any(1)
-                if (rows := quiet & (tensor.abs() > bound).any(1)).any():
-                    self._sighted(parameter, rows, step.site.trace, by_term=False)
+                rows = quiet & (tensor.abs() > bound).any(1)
+                self._if_any(parameter, rows, step.site.trace, by_term=False)
+
+    def _if_any(
+        self, parameter: TrackedParameter, rows: Tensor, site: Trace, *, by_term: bool
+    ) -> None:
+        """This step has read its device already, so the next that does will tell."""
+        found, step = snapshots.take(rows.any().float()), self.run.step
+
+        def judge() -> None:
+            if snapshots.norm(found) and self._tables[parameter].used is not None:
+                with unseen():
+                    self._sighted(parameter, rows, site, step, by_term=by_term)
+
+        judge() if snapshots.is_free(rows) else self.run.defer(judge)
 
     def _sighted(
-        self, parameter: TrackedParameter, rows: Tensor, site: Trace, *, by_term: bool
+        self, parameter: TrackedParameter, rows: Tensor, site: Trace, step: int, *, by_term: bool
     ) -> None:
         """Rows that a random sample happens to hit are other ones the next time."""
         run, table = self.run, self._tables[parameter]
         assert table.used is not None
         if table.suspects is None or not (table.suspects & rows).any():
-            table.suspects, table.sightings, table.first = rows, 0, run.step
+            table.suspects, table.sightings, table.first = rows, 0, step
         table.suspects, table.sightings = table.suspects & rows, table.sightings + 1
         if table.sightings < _SIGHTINGS and by_term and not table.site:
             run.request_audit(self.name)

@@ -71,13 +71,21 @@ from phantomgrad._tape.model import tensors_in
 from phantomgrad._techniques import Technique
 from phantomgrad._torch import distributed
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import BackwardPass, BeforeStep, Discard, Edit, OptimizerStep
+from phantomgrad._watch.events import (
+    BackwardPass,
+    BeforeStep,
+    Discard,
+    Edit,
+    EditSpotted,
+    OptimizerStep,
+)
 from phantomgrad._watch.parameters import TrackedParameter
 from phantomgrad._watch.routine import SIGHTINGS
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.sites import CallSite
 from phantomgrad._watch.snapshots import Change, joint_norm
 
+_ENLARGED = "a gradient was made larger in a step that was not inspected, for an unknown reason"
 _TAILS_TO_CONFIRM = 2
 _ALIGNED = 0.5
 """The cosine below which a gradient has been replaced, and not adjusted."""
@@ -160,6 +168,20 @@ class GradientEdit(LoopRule):
             for discard in found.discards:
                 self._check_discard(discard)
         self._window = step.applied or self._window
+
+    @handles(EditSpotted)
+    def check_sample(self, event: EditSpotted) -> None:
+        """One sample cannot say whether a factor has a name. It can say that there is no factor."""
+        edit, findings = event.edit, self.run.findings
+        (change,), factor = edit.changes.values(), _factor(edit)
+        if edit.site is None or change.limit or (change.decay or 0) > 0 or 0 < factor <= 1:
+            return
+        if factor <= 0:
+            finding = self._unexplained(edit, edit.site.location, _Kind.OTHER)
+            proof = f"a sample of norm {number(change.before)} moves by {number(change.distance)}"
+            findings.add_once(replace(finding, step=event.step, proof=proof))
+        elif not any(site is edit.site for site, _ in self._earlier):
+            findings.skip(_ENLARGED, edit.site.location, step=event.step)
 
     def _check_edits(self, step: OptimizerStep, edits: Sequence[Edit]) -> None:
         # An overflow says nothing about the line that meets it: one infinite norm clips all to 0.

@@ -1,11 +1,13 @@
 """`gradient-hook` between audits: a hook that changes a gradient only now and then.
 
 A hook that returns None, or the tensor that it was given and has not written, has done nothing.
-That can be seen at every step for free. The rule's text is in `step/gradient_hook.py`.
+That can be seen at every step for free. A write through `.data` or NumPy cannot, so each line's
+first call in a pass is also sampled. The rule's text is in `step/gradient_hook.py`.
 """
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -44,6 +46,8 @@ class _Hook:
     """The norms of its changes since the device was last read, added up."""
     first_step: int = 0
     upstream: list[TrackedParameter] | None = None
+    sampled_pass: int = 0
+    sampled_upstream: list[TrackedParameter] | None = None
 
 
 class GradientHook(LoopRule):
@@ -57,6 +61,8 @@ class GradientHook(LoopRule):
         """By their keys in the tables."""
         self._pass: BackwardPass | None = None
         self._is_recorded = False
+        self._samples: list[tuple[Callable[[], None], bool]] = []
+        """What is to be compared after this pass, and whether that is free."""
 
     @handles(HookRegistered)
     def note_tensor_hook(self, event: HookRegistered) -> None:
@@ -95,13 +101,15 @@ class GradientHook(LoopRule):
 
     @handles(AfterBackward, Closed)
     def judge(self, event: AfterBackward | Closed) -> None:
-        self._pass = None
+        self._pass, samples, self._samples = None, self._samples, []
+        for compare, is_free in samples:
+            compare() if is_free else self.run.defer(compare)
         for hook in self._hooks.values():
             gap = hook.gap
             may_wait = self.run.is_inspecting or isinstance(event, Closed)
             if gap is not None and (may_wait or snapshots.is_free(gap)):
                 hook.gap, size = None, snapshots.take(gap)
-                judge = functools.partial(self._report, hook, size, hook.first_step)
+                judge = functools.partial(self._judge_gap, hook, size, hook.first_step)
                 judge() if snapshots.is_free(gap) else self.run.defer(judge)
 
     def _defined_by(self, function: Callable[..., Any]) -> _Hook | None:
@@ -123,21 +131,40 @@ class GradientHook(LoopRule):
         versions = [None if g is None else version_of(g) for g in given]
         with unseen():
             copies = [g.clone() if g is not None and hook.writes else g for g in given]
+        first = next((g for g in given if g is not None), None)
+        is_sampled = hook.sampled_pass != self._pass.serial and not (
+            self._is_recorded or hook.writes
+        )
+        sample, hook.sampled_pass = snapshots.spot(first if is_sampled else None), self._pass.serial
         collectives = distributed.collectives_started()
         result = function(*args)
         if collectives != distributed.collectives_started():  # The ranks judge it together.
             hook.is_judged = True
             return result
+        if first is not None and sample is not None:
+            self._compare_samples(hook, sample, first)
         returned = given if result is None else _plain(result)
         for before, version, copy, after in zip(given, versions, copies, returned, strict=False):
             is_written = before is not None and version_of(before) != version
             if is_written and not hook.writes:
                 hook.writes = True
-                if not self._is_recorded:
+                if not self._is_recorded and (sample is None or before is not first):
                     self.run.findings.skip(_IN_PLACE, locate(hook.trace), key=hook)
             elif copy is not None and after is not None and (is_written or after is not before):
                 self._note_change(hook, copy, after)
         return result
+
+    def _compare_samples(self, hook: _Hook, before: snapshots.Snapshot, gradient: Tensor) -> None:
+        after, step = snapshots.spot(gradient), self.run.step
+        if hook.sampled_upstream is None:
+            hook.sampled_upstream = self._upstream()
+
+        def judge() -> None:
+            # To repair an overflow changes no gradient that could have been applied.
+            if after is not None and math.isfinite(gap := snapshots.distance(before, after)):
+                self._report(hook, hook.sampled_upstream, gap, step)
+
+        self._samples.append((judge, snapshots.is_free(gradient)))
 
     def _note_change(self, hook: _Hook, before: Tensor, after: Tensor) -> None:
         if self._pass is None or (before.shape, before.device) != (after.shape, after.device):
@@ -151,17 +178,25 @@ class GradientHook(LoopRule):
             hook.first_step = self._pass.step if hook.gap is None else hook.first_step
             hook.gap = gap if hook.gap is None else hook.gap + gap.to(hook.gap.device)
         if hook.upstream is None:
-            leaves = (node for node in graphs.beneath(running_node()) if type(node) is LEAF)
-            hook.upstream = [self.run.parameters.of(node.variable) for node in leaves]
+            hook.upstream = self._upstream()
 
-    def _report(self, hook: _Hook, gap: snapshots.Snapshot | None, step: int) -> None:
-        findings = self.run.findings
-        findings.withdraw(hook)
-        trained = self.run.listed(p for p in hook.upstream or () if p.in_optimizer)
-        if hook.is_judged or not (trained and snapshots.norm(gap)):
+    def _upstream(self) -> list[TrackedParameter]:
+        leaves = (node for node in graphs.beneath(running_node()) if type(node) is LEAF)
+        return [self.run.parameters.of(node.variable) for node in leaves]
+
+    def _judge_gap(self, hook: _Hook, gap: snapshots.Snapshot | None, step: int) -> None:
+        self.run.findings.withdraw(hook)
+        self._report(hook, hook.upstream, snapshots.norm(gap), step)
+
+    def _report(
+        self, hook: _Hook, upstream: list[TrackedParameter] | None, gap: float, step: int
+    ) -> None:
+        if hook.is_judged or not gap:
+            return
+        if not (trained := self.run.listed(p for p in upstream or () if p.in_optimizer)):
             return
         hook.is_judged = True
-        findings.add_once(
+        self.run.findings.add_once(
             Finding(
                 rule=self.name,
                 severity="warning",
@@ -170,10 +205,10 @@ class GradientHook(LoopRule):
                 message="this hook changes the gradient on its way to the weights",
                 label="it acts at some steps only",
                 why="backward goes on with the changed gradient, and the loss knows nothing of it",
-                proof=f"what it passes on is {number(snapshots.norm(gap))} from what it was given",
+                proof=f"what it passes on is {number(gap)} from what it was given",
                 help="put the change into the loss, or have the hook return None and edit nothing",
                 affected=trained,
-                evidence={"distance": snapshots.norm(gap)},
+                evidence={"distance": gap},
             )
         )
 

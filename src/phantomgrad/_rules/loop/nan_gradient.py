@@ -51,7 +51,6 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from phantomgrad._report.model import Finding
 from phantomgrad._torch.loop_nodes import gradient_of, unseen
@@ -97,12 +96,14 @@ class NanGradient(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._watches: WeakKeyDictionary[TrackedOptimizer, _Watch] = WeakKeyDictionary()
+        self._watches: dict[TrackedOptimizer, _Watch] = {}
 
     @handles(BeforeStep)
     def check(self, event: BeforeStep) -> None:
         step, found = event.step, event.step.inspection
         if (watch := self._watches.get(step.tracked)) is None:
+            for gone in [tracked for tracked in self._watches if tracked.optimizer() is None]:
+                self._judge_end(gone, self._watches.pop(gone))
             watch = self._watches[step.tracked] = _Watch()
         site = step.applied[-1].site if step.applied else step.site
         if found is not None:
@@ -125,8 +126,18 @@ class NanGradient(LoopRule):
 
     @handles(Closed)
     def check_last_steps(self, _event: Closed) -> None:
-        for watch in self._watches.values():
-            self._judge_weights(watch, {p: snapshots.take(t) for p, t in alive(watch.finite)})
+        for tracked, watch in self._watches.items():
+            self._judge_end(tracked, watch)
+
+    def _judge_end(self, tracked: TrackedOptimizer, watch: _Watch) -> None:
+        weights = {p: snapshots.take(tensor) for p, tensor in alive(watch.finite)}
+        # A model that was a function's local has gone, and torch's optimizers apply what they get.
+        if not weights and watch.first and tracked.by_torch:
+            for reading in watch.readings:
+                if reading.is_bad:
+                    self._report(reading.step, reading.site, [watch.first])
+                    break
+        self._judge_weights(watch, weights)
 
     def _is_bad_now(self, watch: _Watch, step: OptimizerStep, site: CallSite) -> bool:
         """Sum one gradient. On an accelerator, the sum is kept for later and the answer is no."""

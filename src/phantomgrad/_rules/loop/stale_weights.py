@@ -51,7 +51,7 @@ from weakref import WeakKeyDictionary
 from phantomgrad._frames import Trace, locate
 from phantomgrad._report.model import Finding
 from phantomgrad._torch.loop_events import AutocastOpened
-from phantomgrad._torch.loop_nodes import Node, autocast_depth, next_number, number_of
+from phantomgrad._torch.loop_nodes import LEAF, Node, autocast_depth, next_number, number_of
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch.events import AfterStep, BackwardPass, BeforeBackward, BeforeStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
@@ -62,7 +62,11 @@ _MARK = "phantomgrad.seen"
 
 
 class StaleWeights(LoopRule):
-    """Each thread numbers its nodes in order, so a node's number says when it was made."""
+    """A node that comes again after an update is stale. So is one that was made before it.
+
+    A node's number says when it was made, but only among the nodes of one thread. A thread uses
+    each number once, so a number that comes twice shows that a second thread builds the graph.
+    """
 
     link = Link.WEIGHTS
 
@@ -71,6 +75,9 @@ class StaleWeights(LoopRule):
         self._updates: WeakKeyDictionary[TrackedOptimizer, tuple[int, int]] = WeakKeyDictionary()
         """The next node's number at each optimizer's last step, and at the one before."""
         self._sightings = self._latest = 0
+        self._numbers: set[int] = set()
+        """Those of the last graph that was looked at."""
+        self._has_threads = False
         self._found: dict[BackwardPass, dict[bool, list[TrackedParameter]]] = {}
         self._autocast: Trace = ()
 
@@ -88,30 +95,36 @@ class StaleWeights(LoopRule):
         if not (graph := event.graph).is_walked:
             return
         users = map(graph.nodes.__getitem__, graph.layout.users)
-        if min(map(number_of, users), default=self._latest) >= self._latest:
+        has_old_numbers = min(map(number_of, users), default=self._latest) < self._latest
+        if not (self.run.is_inspecting or (has_old_numbers and not self._has_threads)):
             return
-        updates = {
-            p: when for optimizer, when in self._updates.items() for p in optimizer.parameters
-        }
-        old = [(n, p) for n, p in graph.uses() if p in updates and number_of(n) < updates[p][0]]
+        first_seen = self._date(graph)
+        owners = {p: optimizer for optimizer in self._updates for p in optimizer.parameters}
         stale: dict[bool, list[TrackedParameter]] = defaultdict(list)
         is_lagging = False
-        for node, parameter in _past_views(graph, old) if old else ():
-            last, before = updates[parameter]
-            if number_of(node) >= last:
-                continue
-            # Another thread's numbers mean nothing here. But its nodes do not come twice, and do
-            # not keep falling between the last two updates.
-            is_recent = number_of(node) >= before
-            is_lagging |= is_recent
-            is_reused = node.metadata.setdefault(_MARK, last) != last
-            by_autocast = graphs.operation(node) == "ToCopy" and autocast_depth() > 0
-            if by_autocast or is_reused or (is_recent and self._sightings >= _SIGHTINGS - 1):
+        for node, parameter in _past_views(
+            graph, [use for use in graph.uses() if use[1] in owners]
+        ):
+            last, before = self._updates[owner := owners[parameter]]
+            is_reused = first_seen[node].get(owner, 0) < owner.steps
+            lags = not self._has_threads and before <= number_of(node) < last
+            is_lagging |= lags
+            if is_reused or (lags and self._sightings >= _SIGHTINGS - 1):
+                by_autocast = graphs.operation(node) == "ToCopy" and autocast_depth() > 0
                 stale[by_autocast].append(parameter)
-        if old:
+        if has_old_numbers:
             self._sightings = self._sightings + 1 if is_lagging else 0
         if stale:
             self._found = {event.backward: stale}
+
+    def _date(self, graph: graphs.Graph) -> dict[Node, dict[TrackedOptimizer, int]]:
+        """For each node, how often each optimizer had stepped when the node was first seen."""
+        now = {optimizer: optimizer.steps for optimizer in self._updates}
+        dates = {n: n.metadata.setdefault(_MARK, now) for n in graph.nodes if type(n) is not LEAF}
+        new = [number_of(node) for node, date in dates.items() if date is now]
+        self._has_threads |= len(self._numbers.union(new)) < len(self._numbers) + len(new)
+        self._numbers = set(map(number_of, dates))
+        return dates
 
     @handles(BeforeStep)
     def report(self, event: BeforeStep) -> None:

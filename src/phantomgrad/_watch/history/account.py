@@ -23,6 +23,8 @@ class Observed:
     clearing: set[CallSite] = field(default_factory=set)
     zeroed_at: CallSite | None = None
     """Where a gradient was cleared in place."""
+    rewritten: set[TrackedParameter] = field(default_factory=set)
+    """The gradients that were changed in a way that no formula describes."""
     is_assigned: bool = False
     """Whether a gradient that held no pass was set by hand."""
 
@@ -69,7 +71,9 @@ class GradientAccount:
                 self._clear(mark, before, after, seen)
             elif is_changed and not is_cleared and cause is not Trusted.OPTIMIZER:
                 seen.is_assigned |= not self.passes
-                self._change(mark, after, weight, unseen)
+                change = compare(before, after, weight)
+                seen.rewritten |= set() if change.has_formula else {self.parameter}
+                self._change(mark, change, after, weight, unseen)
         del self.trail[:-1]
 
     def edit(self, mark: Mark, change: Change) -> Edit:
@@ -118,11 +122,11 @@ class GradientAccount:
     def _change(
         self,
         mark: Mark,
+        change: Change,
         after: Snapshot | None,
         weight: Snapshot | None,
         unseen: list[BackwardPass],
     ) -> None:
-        change = compare(mark.before, after, weight)
         # The user's code may hold a gradient from before the inspection began.
         may_hold_more = any(self.parameter in d.reaches and d not in self.passes for d in unseen)
         if self.set_aside and after is not None and not (self.passes and change.has_formula):

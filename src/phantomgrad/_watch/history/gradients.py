@@ -52,6 +52,8 @@ class GradientHistory:
         self._accounts: dict[TrackedParameter, GradientAccount] = {}
         self._cleared: dict[BackwardPass, CallSite | None] = {}
         self._combined: WeakSet[TrackedParameter] = WeakSet()
+        self.rewritten: WeakSet[TrackedParameter] = WeakSet()
+        """The gradients that the loop has been seen to set by hand, or to change at will."""
         self._collectives = CollectiveCounter()
         self._zeroed_at: CallSite | None = None
         self._unseen: list[BackwardPass] = []
@@ -183,6 +185,7 @@ class GradientHistory:
             for account in accounts:
                 account.settle(weights.get(account.parameter), self._unseen, seen)
             self._combined.update(account.parameter for account in accounts if account.is_combined)
+            self.rewritten |= seen.rewritten
             self._zeroed_at = seen.zeroed_at or self._zeroed_at
             window.passes = in_order(done for account in accounts for done in account.passes)
             window.cleared_by |= seen.clearing
