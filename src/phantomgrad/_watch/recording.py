@@ -18,6 +18,7 @@ from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._step import StepAudit
 from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import dispatch, loop_nodes, loop_patches
+from phantomgrad._torch.dynamo import uncompiled
 from phantomgrad._torch.loop_events import Access
 from phantomgrad._torch.loop_nodes import next_number, storage_of, unseen
 from phantomgrad._torch.sharding import GatheredWeights
@@ -198,6 +199,7 @@ class BoundedRecording:
             return held > limits.bytes
         return held > limits.idle_bytes or self.idle_operations > limits.idle_operations
 
+    @uncompiled
     def _give_up(self, _frame: FrameType, _event: str, _argument: object) -> None:
         if loop_nodes.is_between_operations():
             sys.setprofile(None)

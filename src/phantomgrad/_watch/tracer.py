@@ -108,6 +108,7 @@ class Tracer:
         else:
             self._emit(Operation(op, info, args, kwargs, inputs, outputs))
 
+    @dynamo.uncompiled
     def _leave(self, _frame: FrameType, _event: str, _argument: object) -> None:
         if loop_nodes.is_between_operations() or self._installed is None:
             sys.setprofile(None)
