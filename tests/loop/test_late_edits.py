@@ -245,3 +245,22 @@ def test_a_nan_is_found_although_the_model_has_gone_by_the_end(monkeypatch, is_f
     (finding,) = alarms(watched(lambda: main() or gc.collect() * []))
     assert finding.rule == "nan-gradient"
     assert finding.step in (LATE, LATE + 1)
+
+
+@pytest.mark.parametrize("closure", [None, lambda: None], ids=["plain", "closure"])
+def test_networks_that_are_frozen_in_turn_are_both_followed(closure):
+    def toggled(edit):
+        networks = mlp(8, 8), mlp()
+        optimizers = [torch.optim.Adam(network.parameters()) for network in networks]
+        for step, batch in enumerate(batches(LATE + 4)):
+            for own, optimizer in enumerate(optimizers):
+                networks[1 - own].requires_grad_(False)
+                loss_of(torch.nn.Sequential(*networks), batch).backward()
+                edit(list(networks[own].parameters()), step == LATE and own == 0)
+                optimizer.step(closure)
+                optimizer.zero_grad()
+                networks[1 - own].requires_grad_(True)
+        return torch.nn.ModuleList(networks)
+
+    assert_clean(watched(toggled, norm_logged))
+    assert_found(watched(toggled, sign_that_flips))

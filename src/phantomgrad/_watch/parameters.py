@@ -139,6 +139,10 @@ class TrackedOptimizer:
         self._contents = None if any(map(is_lazy, self.tensors())) else self._describe(tracked)
         return True
 
+    def has_new_tensors(self, tracked: Parameters) -> bool:
+        movable = (t for t in self.tensors() if not is_lazy(t) and _may_move(t))
+        return any(tracked.find(id(tensor)) not in self.parameters for tensor in movable)
+
     def _describe(self, tracked: Parameters) -> object:
         # This runs at every step, so it makes no Python call for each tensor.
         tensors = self.tensors()
@@ -190,8 +194,13 @@ class Optimizers:
         return tracked
 
     def refresh(self, some: Iterable[TrackedOptimizer] | None = None) -> bool:
-        """Bring the parameters of `some`, or of all, up to date. True if any have changed."""
-        changes = [tracked.refresh(self._parameters) for tracked in some or self]
+        """Bring the parameters of `some` up to date. True if any have changed.
+
+        By default it is those that have gained tensors. To have lost some means nothing outside an
+        optimizer's own turn: a GAN may freeze each network during the other's.
+        """
+        some = some or [tracked for tracked in self if tracked.has_new_tensors(self._parameters)]
+        changes = [tracked.refresh(self._parameters) for tracked in some]
         if any(changes):
             for parameter in self.owners():
                 parameter.in_optimizer = True

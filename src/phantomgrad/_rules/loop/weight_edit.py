@@ -220,7 +220,8 @@ def _practice(edit: Edit, origin: _Origin, times: int) -> str | None:
         return "weights are combined across ranks"
     if times > _MOST_LOADS:
         return None
-    if origin is _Origin.EARLIER:
+    # A clamp at its limit gives the same values again, and has restored nothing.
+    if origin is _Origin.EARLIER and not all(c.limit for c in edit.changes.values()):
         return "weights from an earlier step are restored"
     is_load = edit.site and edit.site.calls("torch.nn.modules.module", "load_state_dict")
     return "a checkpoint is loaded" if is_load and origin is _Origin.FOREIGN else None
