@@ -492,6 +492,13 @@ def test_a_hand_written_update_is_proved(update, accumulates):
     assert_proved(report, "gradient", "optimizer", "update", "weights")
 
 
+def test_an_optimizer_that_is_left_over_does_not_hide_a_hand_written_update():
+    left_over = sgd(mlp())
+    assert_proved(report := watched(by_hand, plain), "gradient", "update")
+    assert report.timeline.watched > 10
+    assert not left_over.state
+
+
 @fault("stale-gradient", "0.weight")
 def hand_written_loop_that_never_clears(faulty):
     return by_hand(plain, clears=not faulty)

@@ -180,6 +180,12 @@ class ByHand(LoopRule):
                 pairs |= {parameter: copy} if copy else {}
                 parameter.master = copy[0] if copy else min(masters, key=lambda p: p.order)
                 self.run.coverage.trains_through(masters, parameter)
+        # An optimizer that is left over from an earlier cell of a notebook will never end a step.
+        optimizers = self.run.optimizers
+        if not (optimizers.has_ever_stepped() or any(tracked.built for tracked in optimizers)):
+            is_moved = any(i.origin and p in i.origin.gradients for p, i in intervals.items())
+            is_unused = owners.keys().isdisjoint(last.backward.reaches)
+            optimizers.are_bypassed |= bool(owners) and is_moved and is_unused
         if pairs:
             self.run.emit(CopiedBack(pairs, intervals))
         self.run.defer(functools.partial(self._judge, last.backward, intervals, coming))
