@@ -20,7 +20,7 @@ from phantomgrad._tape.model import Tape
 from phantomgrad._torch.dispatch import Op, OpInfo
 from phantomgrad._torch.loop_events import BackwardCall
 from phantomgrad._watch.graph import Graph, Layout
-from phantomgrad._watch.loss_terms import LossTerm
+from phantomgrad._watch.loss_terms import ReducedTerm
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
 from phantomgrad._watch.sites import CallSite
 from phantomgrad._watch.snapshots import Change, Snapshot
@@ -42,7 +42,7 @@ class BackwardPass:
     """False for `autograd.grad`, which returns its gradients."""
     scale: Snapshot | None = None
     """The GradScaler's factor on its loss."""
-    terms: Sequence[LossTerm] = ()
+    terms: Sequence[ReducedTerm] = ()
     """The addends of its loss, in an inspected step."""
     audit: Report | None = None
     """What the one-step rules found, if it was recorded. If the audit gave up, the reason why."""
@@ -60,7 +60,7 @@ class BackwardPass:
         return self.site.location
 
     @functools.cached_property
-    def main_term(self) -> LossTerm | None:
+    def main_term(self) -> ReducedTerm | None:
         """The addend of its loss with the largest coefficient."""
         return max(self.terms, key=lambda term: term.coefficient, default=None)
 

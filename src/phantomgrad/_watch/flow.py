@@ -36,7 +36,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What the values in some memory were computed from."""
 
     gradients: frozenset[TrackedParameter] = frozenset()
@@ -60,11 +60,11 @@ def written_by(operation: Operation) -> list[Tensor]:
 
 class Flow:
     def __init__(self) -> None:
-        self._origins: WeakKeyDictionary[UntypedStorage, Origin] = WeakKeyDictionary()
+        self._origins: WeakKeyDictionary[UntypedStorage, Provenance] = WeakKeyDictionary()
 
-    def origin(self, tensor: Tensor) -> Origin:
+    def origin(self, tensor: Tensor) -> Provenance:
         memory = memory_of(tensor)
-        return Origin() if memory is None else self._origins.get(memory, Origin())
+        return Provenance() if memory is None else self._origins.get(memory, Provenance())
 
     def copy_in(self, tensor: Tensor) -> tuple[TrackedParameter, int] | None:
         """The weight that all of a tensor is a copy of, and the element at which it begins."""
@@ -80,12 +80,12 @@ class Flow:
     def mark_gradient(self, parameter: TrackedParameter, gradient: Tensor) -> bool:
         """False if the gradient is not in dense memory, and cannot be followed."""
         old = self.origin(gradient)
-        return self._set(gradient, Origin(gradients=old.gradients | {parameter}))
+        return self._set(gradient, Provenance(gradients=old.gradients | {parameter}))
 
     def mark_weight(self, parameter: TrackedParameter, weight: Tensor) -> None:
         old, span = self.origin(weight), _span(weight)
         copies = (*old.copies, Copy(*span, parameter, 0)) if span else old.copies
-        self._set(weight, Origin(weights=old.weights | {parameter}, copies=copies))
+        self._set(weight, Provenance(weights=old.weights | {parameter}, copies=copies))
 
     def observe(self, operation: Operation) -> None:
         info, args = operation.info, operation.args
@@ -108,7 +108,7 @@ class Flow:
             origins = [self.origin(t) for t in inputs if t.numel() == 1 or not is_norm]
             source = inputs[-1] if name in _COPIES and inputs else None
             gradients = frozenset[TrackedParameter]().union(*(o.gradients for o in origins))
-            result = Origin(
+            result = Provenance(
                 gradients,
                 frozenset[TrackedParameter]().union(*(origin.weights for origin in origins)),
                 next(filter(None, (origin.noise for origin in origins)), noise),
@@ -140,7 +140,7 @@ class Flow:
         )
         return (*kept, *(replace(c, start=c.start + start, stop=c.stop + start) for c in new))
 
-    def _set(self, tensor: Tensor, origin: Origin) -> bool:
+    def _set(self, tensor: Tensor, origin: Provenance) -> bool:
         if (memory := memory_of(tensor)) is not None:
             self._origins[memory] = origin
         return memory is not None

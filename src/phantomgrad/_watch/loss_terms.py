@@ -37,7 +37,7 @@ class _Constant:
 
 
 @dataclass(frozen=True)
-class LossTerm:
+class ReducedTerm:
     """One addend of a loss: `coefficient` times the mean, or the sum, of some elements.
 
     Its numbers come from snapshots, so look at them only when the step is judged.
@@ -69,13 +69,13 @@ class LossTerm:
         return product * self.count if self._sum_over and self.count else product
 
 
-class _Addend(NamedTuple):
+class _AddendNode(NamedTuple):
     node: Node
     constants: tuple[tuple[Node, bool], ...]
     """The products and quotients between it and the loss, the nearest last."""
 
 
-def terms_of(root: Tensor, seed: Tensor | None) -> list[LossTerm]:
+def terms_of(root: Tensor, seed: Tensor | None) -> list[ReducedTerm]:
     """The addends of a scalar loss whose gradient is `seed`."""
     addends = list(_addends(root))
     constants = {
@@ -95,7 +95,7 @@ def terms_of(root: Tensor, seed: Tensor | None) -> list[LossTerm]:
             mean_over = None if count is None and rows is None else _Constant(_number(count, rows))
         elif _reduction(node) == _SUM and path and path[-1][1] and path[-1:] not in shared:
             sum_over = factors[-1]
-        terms.append(LossTerm(rows, (*first, *factors), mean_over, sum_over))
+        terms.append(ReducedTerm(rows, (*first, *factors), mean_over, sum_over))
     return terms
 
 
@@ -104,20 +104,20 @@ def last_nodes(root: Tensor) -> list[Node]:
     return [addend.node for addend in _addends(root)]
 
 
-def _addends(root: Tensor) -> Iterator[_Addend]:
+def _addends(root: Tensor) -> Iterator[_AddendNode]:
     is_loss = root.grad_fn is not None and root.numel() == 1
-    pending = [_Addend(root.grad_fn, ())] if is_loss else []
+    pending = [_AddendNode(root.grad_fn, ())] if is_loss else []
     while pending:
         node, path = pending.pop()
         name, children = operation(node), operands(node)
         if name in ("Add", "Sub") and len(pending) < _MOST_TERMS:
-            pending += [_Addend(child, path) for child in reversed(children)]
+            pending += [_AddendNode(child, path) for child in reversed(children)]
         elif children and (name in ("Neg", "ToCopy", "Clone") or is_reshaping(node)):
-            pending.append(_Addend(children[0], path))
+            pending.append(_AddendNode(children[0], path))
         elif name in ("Mul", "Div") and len(children) == 1 and _other_operand(node) is not None:
-            pending.append(_Addend(children[0], (*path, (node, name == "Div"))))
+            pending.append(_AddendNode(children[0], (*path, (node, name == "Div"))))
         else:
-            yield _Addend(node, path)
+            yield _AddendNode(node, path)
 
 
 def _other_operand(node: Node) -> Tensor | complex | None:

@@ -33,7 +33,7 @@ _SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}
 
 
 @dataclass(eq=False)
-class Term:
+class ScalarTerm:
     node: int
     """The number of its node in the graph."""
     trace: Trace
@@ -54,7 +54,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Addend:
-    term: Term
+    term: ScalarTerm
     factors: tuple[Factor, ...] = ()
     joined: Trace = ()
     """Where it was first added to another term."""
@@ -81,9 +81,9 @@ class Sum:
         addends = tuple(replace(a, factors=(*a.factors, factor)) for a in self.addends)
         return replace(self, addends=addends, scaled_since=self.added_at)
 
-    def weights(self) -> dict[Term, float]:
+    def weights(self) -> dict[ScalarTerm, float]:
         """Each term's coefficient, unless that is 0. This reads the device."""
-        weights: dict[Term, float] = {}
+        weights: dict[ScalarTerm, float] = {}
         for addend in self.addends:
             weights[addend.term] = weights.get(addend.term, 0.0) + addend.weight
         return {term: weight for term, weight in weights.items() if weight}
@@ -119,7 +119,7 @@ class Scalars:
         self._made_at: dict[int, Trace] = {}
         """Where the latest scalars were computed, by the number of their node."""
         self._sums: WeakKeyDictionary[UntypedStorage, dict[int, Sum]] = WeakKeyDictionary()
-        self.terms: WeakSet[Term] = WeakSet()
+        self.terms: WeakSet[ScalarTerm] = WeakSet()
         """All that anything still refers to."""
         self.first_node = 0
         """A scalar from an earlier node is no new term: it may have been trained unseen."""
@@ -132,7 +132,7 @@ class Scalars:
         sums = [known.get(offset, Sum()) for offset in _offsets(tensor)]
         is_new = len(sums) == 1 and not sums[0].addends and tensor.grad_fn is not None
         if is_new and (node := number_of(tensor.grad_fn)) >= self.first_node:
-            self.terms.add(term := Term(node, self._made_at.get(node, ())))
+            self.terms.add(term := ScalarTerm(node, self._made_at.get(node, ())))
             self._write(tensor, sums := [Sum((Addend(term),))])
         return sums
 

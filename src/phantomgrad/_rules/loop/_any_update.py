@@ -39,7 +39,7 @@ _UNDECIDED = "these steps are not torch's, and were not shown to follow the grad
 
 
 @dataclass
-class _Turn:
+class _TracedTurn:
     """What is kept from before a step until after it."""
 
     flow: Flow | None
@@ -58,7 +58,7 @@ def and_copies(run: Run, parameters: Iterable[TrackedParameter]) -> set[TrackedP
 class AnyUpdate(LoopRule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._turn: _Turn | None = None
+        self._turn: _TracedTurn | None = None
         self._evidence: dict[TrackedParameter, Evidence] = {}
         self._descending: WeakSet[TrackedParameter] = WeakSet()
         self._known: WeakSet[TrackedParameter] = WeakSet()
@@ -76,7 +76,7 @@ class AnyUpdate(LoopRule):
             return
         kind = plain_step.torch_class(type(step.optimizer))
         flow = Flow() if self.run.is_tracing and not tracked.has_formula else None
-        self._turn = turn = _Turn(flow, is_fresh=not tracked.steps and not tracked.is_resumed)
+        self._turn = turn = _TracedTurn(flow, is_fresh=not tracked.steps and not tracked.is_resumed)
         for parameter, tensor in alive(step.parameters):
             if has_gradient_elsewhere(tensor):
                 continue  # One rank cannot tell what the step is given, so it stays unproved.
@@ -120,7 +120,7 @@ class AnyUpdate(LoopRule):
     def _look(
         self,
         step: OptimizerStep,
-        turn: _Turn,
+        turn: _TracedTurn,
         parameter: TrackedParameter,
         tensor: Tensor,
         after: Snapshot,

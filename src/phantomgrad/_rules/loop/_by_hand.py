@@ -27,7 +27,7 @@ from phantomgrad._watch.events import (
     Operation,
     StepEnded,
 )
-from phantomgrad._watch.flow import Flow, Origin
+from phantomgrad._watch.flow import Flow, Provenance
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.sites import CallSite
@@ -53,7 +53,7 @@ class Interval:
     after: Snapshot | None = None
     left: Snapshot | None = None
     """Its `.grad` when the next pass began."""
-    origin: Origin | None = None
+    origin: Provenance | None = None
 
 
 @dataclass(frozen=True)

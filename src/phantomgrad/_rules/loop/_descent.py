@@ -14,7 +14,7 @@ import torch
 
 from phantomgrad._frames import Trace
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.flow import Origin
+from phantomgrad._watch.flow import Provenance
 from phantomgrad._watch.parameters import TrackedParameter
 from phantomgrad._watch.snapshots import Array, Snapshot
 
@@ -34,7 +34,7 @@ class Look:
     before: Snapshot
     gradient: Snapshot
     after: Snapshot
-    origin: Origin | None
+    origin: Provenance | None
     """What the new values were computed from. None if the update was not traced."""
     is_maximised: bool = False
     is_fresh: bool = True

@@ -15,9 +15,9 @@ from phantomgrad._report.wording import number
 from phantomgrad._rules.loop import uneven_accumulation
 from phantomgrad._watch.events import BackwardPass
 from phantomgrad._watch.rule import Run
-from phantomgrad._watch.scalars import Sum, Term
+from phantomgrad._watch.scalars import ScalarTerm, Sum
 
-Weights = Mapping[Term, float]
+Weights = Mapping[ScalarTerm, float]
 
 _TOLERANCE = 0.01
 """Coefficients may have been rounded to bfloat16."""
@@ -75,7 +75,7 @@ def repeated_terms(
     run: Run, roots: Mapping[BackwardPass, Weights], log: Weights, trace: Trace
 ) -> Finding | None:
     """Whether the passes of one update go through a term again, which `log` counts once."""
-    whole, first, again = Counter[Term](), dict[Term, BackwardPass](), None
+    whole, first, again = Counter[ScalarTerm](), dict[ScalarTerm, BackwardPass](), None
     for done, root in roots.items():
         for term, weight in root.items():
             whole[term] += weight  # type: ignore[assignment]

@@ -85,7 +85,7 @@ from phantomgrad._watch.events import (
 )
 from phantomgrad._watch.graph import beneath
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
-from phantomgrad._watch.scalars import Addend, Factor, Leaves, Scalars, Sum, Term
+from phantomgrad._watch.scalars import Addend, Factor, Leaves, Scalars, ScalarTerm, Sum
 
 _MOST_WALKS, _MOST_LOGS = 32, 1024
 """In one step."""
@@ -123,7 +123,7 @@ class LogMismatch(LoopRule):
         self._step, self._walks, self._waits = _Step(), 0, _MOST_WAITS
         self._sums: list[Sum] = []
         """Those of several terms that this step has made, logged or not."""
-        self._reached: WeakSet[Term] = WeakSet()
+        self._reached: WeakSet[ScalarTerm] = WeakSet()
         self._trained_at: set[Location] = set()
         """The expressions whose terms have been trained in any step."""
         self._skips: dict[Location, list[bool]] = defaultdict(list)
@@ -225,7 +225,7 @@ class LogMismatch(LoopRule):
         for applied in step.updates:
             self._check_update(step, {done: trained.get(done, {}) for done in applied}, logs)
 
-    def _mark_terms(self, done: BackwardPass, root: Weights, seen: set[Term]) -> None:
+    def _mark_terms(self, done: BackwardPass, root: Weights, seen: set[ScalarTerm]) -> None:
         """The link holds for the parameters that no unlogged term pushes."""
         logged = {locate(term.trace): term in seen for term in root}
         terms, pushed_unseen = self.run.findings.terms, set[str]()
@@ -280,7 +280,7 @@ class LogMismatch(LoopRule):
         if len(history := self._skips[done.location]) > 1 or not root.addends:
             return
         own = {addend.term.trace: addend.term for addend in root.addends if addend.term.trace}
-        skipped, is_summed = set[Term](), False
+        skipped, is_summed = set[ScalarTerm](), False
         for log in logs:
             earlier = {
                 term
@@ -296,7 +296,7 @@ class LogMismatch(LoopRule):
         elif all(history):
             self.run.findings.add(self._skipped(done, skipped, losses))
 
-    def _skipped(self, done: BackwardPass, skipped: set[Term], losses: int) -> Finding:
+    def _skipped(self, done: BackwardPass, skipped: set[ScalarTerm], losses: int) -> Finding:
         return replace(
             finding_at(self.run, done, f"of {losses} logged losses, only the last is trained"),
             label="this differentiates the last one alone",

@@ -72,7 +72,7 @@ _CONVERGED = 1e-6
 
 
 @dataclass(frozen=True)
-class _Look:
+class _StepSample:
     """One step's effect on a sample of a weight."""
 
     before: Snapshot
@@ -134,7 +134,7 @@ class LostUpdate(LoopRule):
                 rate = snapshots.take(rate) if isinstance(rate, Tensor) else rate
                 masters = _masters(step.optimizer.state.get(tensor), tensor)
                 rate = 1.0 if rate is None else rate
-                looks[parameter] = _Look(before, gradients[parameter], after, rate, masters)
+                looks[parameter] = _StepSample(before, gradients[parameter], after, rate, masters)
         if looks:
             typical = statistics.median_high(_rms(g.sample) for g in gradients.values())
             where = step.tracked, step.location, self.run.step
@@ -144,7 +144,7 @@ class LostUpdate(LoopRule):
 
     def _judge(
         self,
-        looks: dict[TrackedParameter, _Look],
+        looks: dict[TrackedParameter, _StepSample],
         typical: float,
         optimizer: TrackedOptimizer,
         location: Location,
@@ -175,7 +175,7 @@ class LostUpdate(LoopRule):
     def _count(
         self,
         parameter: TrackedParameter,
-        look: _Look,
+        look: _StepSample,
         rate: float,
         step: int,
         typical: float,

@@ -112,14 +112,14 @@ _BLOCKERS = (
 
 
 @dataclass(frozen=True)
-class _Cause:
+class _Obstacle:
     trace: Trace
     message: str
     label: str
     help: str
 
 
-_COMPARED = _Cause(
+_COMPARED = _Obstacle(
     (),
     "the loss depends on parameters only through this operation, which has no gradient",
     "its result is a mask or an index",
@@ -133,7 +133,7 @@ class _Idle:
 
     steps: int = 0
     is_examined: bool = False
-    cause: _Cause | None = None
+    cause: _Obstacle | None = None
 
 
 class NoGradient(LoopRule):
@@ -143,7 +143,7 @@ class NoGradient(LoopRule):
         super().__init__(run)
         self._fed: WeakSet[TrackedParameter] = WeakSet()
         self._idle: WeakKeyDictionary[TrackedParameter, _Idle] = WeakKeyDictionary()
-        self._reported: dict[_Cause | Trace, list[TrackedParameter]] = {}
+        self._reported: dict[_Obstacle | Trace, list[TrackedParameter]] = {}
         self._cuts = Cuts(())
 
     @handles(Operation)
@@ -206,14 +206,14 @@ class NoGradient(LoopRule):
                 edges = [behind.get(child, 0) for child, _ in node.next_functions]
                 if sum(map(bool, edges)) >= blocker.operands:
                     trace = self.run.site_of_node(number_of(node)) or event.backward.site.trace
-                    cause = _Cause(trace, _BLOCKED, blocker.label, blocker.help)
+                    cause = _Obstacle(trace, _BLOCKED, blocker.label, blocker.help)
                     notice = functools.partial(self._notice, blocker, cause, edges, idle)
                     event.hooks.callback(node.register_hook(notice).remove)
 
     def _notice(
         self,
         blocker: _Blocker,
-        cause: _Cause,
+        cause: _Obstacle,
         edges: list[int],
         idle: dict[TrackedParameter, _Idle],
         passed: Any,
@@ -238,7 +238,7 @@ class NoGradient(LoopRule):
             if f.rule != self.name and f.severity != "note"
             for n in f.params
         }
-        groups: dict[_Cause | Trace, list[TrackedParameter]] = defaultdict(list)
+        groups: dict[_Obstacle | Trace, list[TrackedParameter]] = defaultdict(list)
         for parameter, idle in self._idle.items():
             if (
                 idle.steps >= _FEWEST_STEPS
@@ -251,12 +251,12 @@ class NoGradient(LoopRule):
                 findings.withdraw((self.name, key))
         self._reported = groups
         for key, parameters in groups.items():
-            cause = key if isinstance(key, _Cause) else None
+            cause = key if isinstance(key, _Obstacle) else None
             steps = count(self._idle[parameters[0]].steps, "inspected step")
             finding = Finding(
                 rule=self.name,
                 severity="warning" if cause else "note",
-                location=locate(key.trace if isinstance(key, _Cause) else key),
+                location=locate(key.trace if isinstance(key, _Obstacle) else key),
                 message=cause.message if cause else "parameters in the optimizer get no gradient",
                 label=cause.label if cause else "",
                 why="an optimizer can only follow a gradient, so they keep their first values",
@@ -267,7 +267,7 @@ class NoGradient(LoopRule):
             findings.suspect((self.name, key), finding)
 
 
-def _bypassed(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:
+def _bypassed(forward: RecordedForward) -> Iterator[tuple[Tensor, _Obstacle]]:
     """The unread parameters of each module that is never entered, though a weight in it is read."""
     for module in names.instances(Module):
         if "_modules" not in vars(module) or type(module).forward is Module.forward:
@@ -284,7 +284,7 @@ def _bypassed(forward: RecordedForward) -> Iterator[tuple[Tensor, _Cause]]:
         own = {kind.__qualname__ for kind in kinds - set(Module.__mro__)}
         callers = ({code.co_qualname.split(".")[0] for code, _, _ in trace} for trace in reads)
         if all(map(own.isdisjoint, callers)) and not _is_shared(module, forward):
-            cause = _Cause(
+            cause = _Obstacle(
                 reads[0],
                 f"the forward pass takes a weight out of `{type(module).__name__}`, and never "
                 "calls it, so its other parameters get no gradient",

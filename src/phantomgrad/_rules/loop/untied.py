@@ -68,7 +68,7 @@ from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 _MOST_HOLDERS = 1 << 16
 
 
-class _Slot(NamedTuple):
+class _TieEnd(NamedTuple):
     """A place for a parameter in a module."""
 
     owner: int
@@ -78,7 +78,7 @@ class _Slot(NamedTuple):
 
 @dataclass
 class _Tie:
-    modules: dict[_Slot, "weakref.ref[Module]"]
+    modules: dict[_TieEnd, "weakref.ref[Module]"]
     trace: Trace
     """Where it was made, or the last line that has replaced one of its ends."""
 
@@ -94,7 +94,7 @@ class Untied(LoopRule):
         super().__init__(run)
         self._holders: dict[int, tuple[weakref.ref[Module], str]] = {}
         """Where each parameter was last registered, by its `id`."""
-        self._ties: dict[frozenset[_Slot], _Tie] = {}
+        self._ties: dict[frozenset[_TieEnd], _Tie] = {}
 
     @handles(Registering)
     def note_assignment(self, event: Registering) -> None:
@@ -104,7 +104,7 @@ class Untied(LoopRule):
                 self._follow(replaced, new, capture(event.frame))
             return
         if (old := _held(module, name)) is not None and old is not new:
-            for key in [key for key in self._ties if _Slot(id(module), name) in key]:
+            for key in [key for key in self._ties if _TieEnd(id(module), name) in key]:
                 self._ties[key].trace = capture(event.frame)
                 if _is_clone(old, new):
                     del self._ties[key]
@@ -122,7 +122,7 @@ class Untied(LoopRule):
             self._tie([(event.module.get_submodule(p), name) for p, _, name in paths], event.trace)
 
     def _tie(self, places: list[tuple[Module, str]], trace: Trace) -> None:
-        modules = {_Slot(id(module), name): weakref.ref(module) for module, name in places}
+        modules = {_TieEnd(id(module), name): weakref.ref(module) for module, name in places}
         if len(modules) > 1:
             kept = {k: t for k, t in self._ties.items() if not k <= modules.keys() and t.tensors()}
             self._ties = kept | {frozenset(modules): _Tie(modules, trace)}

@@ -87,7 +87,7 @@ _HELD_TWICE = "the optimizer holds this memory twice, and steps it for each"
 
 
 @dataclass
-class _Turn:
+class _FormulaTurn:
     """What is kept from before a step until after it."""
 
     loss_scale: Snapshot | None
@@ -101,7 +101,7 @@ class WrongUpdate(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._turn: _Turn | None = None
+        self._turn: _FormulaTurn | None = None
         self._redone: WeakKeyDictionary[TrackedParameter, int] = WeakKeyDictionary()
 
     @handles(BeforeStep)
@@ -112,7 +112,9 @@ class WrongUpdate(LoopRule):
         self._turn = None
         if step.inspection is None:
             return
-        self._turn = turn = _Turn(snapshots.take(getattr(step.optimizer, "grad_scale", None)))
+        self._turn = turn = _FormulaTurn(
+            snapshots.take(getattr(step.optimizer, "grad_scale", None))
+        )
         if (kind := plain_step.torch_class(type(step.optimizer))) is None:
             self._check_duplicates(step)
             return
@@ -142,7 +144,7 @@ class WrongUpdate(LoopRule):
         self.run.defer(judge)
 
     def _judge(
-        self, turn: _Turn, hints: dict[TrackedParameter, str], trace: Trace, step: int
+        self, turn: _FormulaTurn, hints: dict[TrackedParameter, str], trace: Trace, step: int
     ) -> None:
         scale = snapshots.factor(turn.loss_scale)
         wrong = {p: found for p, redo in turn.redos.items() if (found := redo.compare(scale))}
