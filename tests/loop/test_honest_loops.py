@@ -55,6 +55,17 @@ def forward_mode_derivative_in_the_loss():
     return between(lambda _: None, loss)
 
 
+@honest()
+def gradient_that_arrives_in_another_layout():
+    weight = nn.Parameter(torch.randn(1000, 300))
+    optimizer, scales = torch.optim.SGD([weight], 0.1), torch.randn(300, 1000).exp()
+    for _ in range(4):
+        optimizer.zero_grad()
+        (weight.T.contiguous() * scales).mean().backward()
+        optimizer.step()
+    return [weight]
+
+
 @honest("clipped by norm")
 def clipping_by_norm():
     return between(lambda parameters: clip_grad_norm_(parameters, 0.1))

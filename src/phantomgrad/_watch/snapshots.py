@@ -207,6 +207,12 @@ def is_close(one: Snapshot, other: Snapshot, magnitude: float) -> bool:
     return one.sample.shape == other.sample.shape and distance(one, other) <= slack
 
 
+def is_copy(one: Snapshot, other: Snapshot) -> bool:
+    """Equal but for the layout, such as channels last, which sums a norm in another order."""
+    is_alike = np.array_equal(one.sample, other.sample)
+    return is_alike and math.isclose(one.norm, other.norm, rel_tol=_SUM_ERROR)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Change:
     """The norms before and after an edit, and each simple formula that reproduces it."""

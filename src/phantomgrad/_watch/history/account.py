@@ -103,7 +103,9 @@ class GradientAccount:
         expected, size = snapshots.total(parts), sum(map(norm, parts))
         if expected is None or same(expected, after) or not math.isfinite(size):
             return
-        if after is None or not snapshots.is_close(expected, after, size):
+        if after is None or not (
+            snapshots.is_close(expected, after, size) or snapshots.is_copy(expected, after)
+        ):
             self.edits.append(self.edit(mark, compare(expected, after)))
 
     def _clear(self, mark: Mark, before: Snapshot, after: Snapshot | None, seen: Observed) -> None:
