@@ -17,21 +17,21 @@ class Program:
     run: Callable[[], None]
     techniques: frozenset[str]
     """The deliberate methods in it. Each must be named, and no other."""
-    gap: str | None
-    """For a gradient that is really not the derivative: the rule that must report it."""
+    fault: str | None
+    """For a gradient that is really wrong: the rule that must report it."""
 
 
 PROGRAMS: list[Program] = []
 
 
-def program(*techniques, gap=None, each=None):
+def program(*techniques, fault=None, each=None):
     """Register a function as a program, or one program for `each` of a mapping's values."""
 
     def register(function):
         runs = {function.__name__: function}
         if each is not None:
             runs = {f"{function.__name__}_{k}": lambda v=v: function(v) for k, v in each.items()}
-        PROGRAMS.extend(Program(*item, frozenset(techniques), gap) for item in runs.items())
+        PROGRAMS.extend(Program(*item, frozenset(techniques), fault) for item in runs.items())
         return function
 
     return register
@@ -62,18 +62,22 @@ def phantom(weight):
 
 
 class _Plant:
-    """A forward hook that adds a phantom to the output of the first layer that is trained."""
+    """A forward hook that adds a phantom to the output of the first layer that is trained.
+
+    Each feature gets another multiple, since a layer norm would take a common one off again.
+    """
 
     is_on, layer = False, None
 
     def __call__(self, module, _inputs, output):
-        if not (torch.is_grad_enabled() and torch.is_tensor(output) and output.requires_grad):
-            return None
         weight = next((p for p in module.parameters(recurse=False) if p.requires_grad), None)
-        if weight is None or self.layer not in (None, module):
+        if weight is None or not torch.is_tensor(output):
             return None
-        self.layer = module
-        return output + phantom(weight).to(output.dtype)
+        if self.layer is None and output.requires_grad:
+            self.layer = module
+        if self.layer is not module:
+            return None
+        return output + (phantom(weight) * torch.linspace(1, 2, output.size(-1))).to(output.dtype)
 
 
 _plant = _Plant()

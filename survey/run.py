@@ -22,11 +22,18 @@ os.environ.update(TRITON_INTERPRET="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLEL
 
 import kit
 import torch
-import torch._dynamo
 
 import phantomgrad as pg
 
-COLUMNS = ("programs", "clean", "technique named", "true gap", "false alarm", "missed", "unchecked")
+COLUMNS = (
+    "programs",
+    "clean",
+    "technique named",
+    "true find",
+    "false alarm",
+    "missed",
+    "unchecked",
+)
 COLUMNS += ("phantom found",)
 SECONDS = 600
 """After which a program counts as hung."""
@@ -65,7 +72,7 @@ def judge(program):
     """The columns that a program counts in, how it differs from its judgement, and its report."""
     report = watched(program)
     alarms = [finding for finding in report.findings if finding.is_alarm]
-    gaps = [f for f in alarms if f.rule == program.gap and f.technique is None]
+    finds = [f for f in alarms if f.rule == program.fault and f.technique is None]
     named = {f.technique for f in alarms} & program.techniques
     with kit.planted():
         planted = watched(program, named)
@@ -73,17 +80,17 @@ def judge(program):
         "false alarm": [
             f"{f.rule} ({f.technique}) at {place(f)}"
             for f in alarms
-            if f not in gaps and f.technique not in named
+            if f not in finds and f.technique not in named
         ],
         "missed": [
             *program.techniques - named,
-            *([program.gap] if program.gap and not gaps else []),
+            *([program.fault] if program.fault and not finds else []),
         ],
         "unchecked": [f"{item.reason} at {place(item)}" for item in report.unchecked],
     }
     lines = [f"{kind}: {text}" for kind, texts in faults.items() for text in texts]
     columns = [kind for kind, texts in faults.items() if texts]
-    columns += ["true gap"] if gaps else ["technique named"] if named else []
+    columns += ["true find"] if finds else ["technique named"] if named else []
     columns += ["clean"] if report.ok and report.complete else []
     if any(f.rule == "rounding" and f.is_alarm for f in planted.findings):
         columns.append("phantom found")
@@ -117,7 +124,14 @@ def survey(library, names, is_verbose):
         for line in [*lines, *[text] * is_verbose]:
             print(f"{library}/{program.name}: {line}", flush=True)
     title = ", ".join(f"{name} {version(name).partition('+')[0]}" for name in module.LIBRARIES)
-    return title, counts, wrong
+    return getattr(module, "TITLE", title), counts, wrong
+
+
+def warm_up():
+    """Load what torch and the auditor import on first use, once for all forks."""
+    model = kit.mlp(2, 2, 1)
+    with pg.watch():
+        kit.train(model, lambda: model(torch.randn(4, 2)).square().mean())
 
 
 def row(*cells):
@@ -133,7 +147,7 @@ def main():
     chosen = {}
     for library, _, name in (item.partition("/") for item in args.only or libraries):
         chosen.setdefault(library, []).extend([name] if name else [])
-    pg.watch  # noqa: B018 - loads the auditor before the forks
+    warm_up()
     results = [forked(survey, *item, args.verbose) for item in chosen.items()]
     rows = [result for result in results if result]
     total = sum((counts for _, counts, _ in rows), Counter())

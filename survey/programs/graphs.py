@@ -57,6 +57,6 @@ def sparse_labels():
     predict_links([[0, 0, 1, 2], [1, 2, 4, 5]])
 
 
-@program(gap="wrong-backward")
+@program(fault="wrong-backward")
 def sparse_labels_with_a_repeat():
     predict_links([[0, 0, 1, 2], [1, 1, 4, 5]])

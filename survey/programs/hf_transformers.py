@@ -44,8 +44,7 @@ def deberta():
     predict_tokens(hf.DebertaV2ForMaskedLM(config))
 
 
-@program()
-def reformer():
+def reformer(attention):
     """Reversible layers, whose backward computes their inputs again."""
     config = hf.ReformerConfig(
         vocab_size=48,
@@ -53,7 +52,9 @@ def reformer():
         attention_head_size=8,
         num_attention_heads=2,
         feed_forward_size=16,
-        attn_layers=["local", "local"],
+        attn_layers=[attention] * 2,
+        lsh_attn_chunk_length=8,
+        num_buckets=4,
         local_attn_chunk_length=8,
         axial_pos_embds=False,
         max_position_embeddings=16,
@@ -62,7 +63,17 @@ def reformer():
     predict_tokens(hf.ReformerModelWithLMHead(config))
 
 
-@program(gap="wrong-backward")
+@program()
+def reformer_local():
+    reformer("local")
+
+
+@program(fault="recompute")
+def reformer_hashed():
+    reformer("lsh")
+
+
+@program(fault="wrong-backward")
 def yoso():
     """Its attention trains on a lower bound of the derivative, as the paper says."""
     predict_tokens(hf.YosoForMaskedLM(hf.YosoConfig(**WIDE, max_position_embeddings=16)))
@@ -104,7 +115,7 @@ def adapter(config):
     adapt(config)
 
 
-@program(gap="wrong-backward")
+@program(fault="wrong-backward")
 def adapter_c3a():
     adapt(peft.C3AConfig(block_size=4, **LAYERS))
 

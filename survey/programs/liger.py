@@ -57,6 +57,19 @@ def geglu():
     train([gate, up], loss)
 
 
+@program(fault="wrong-backward")
+def rotary_with_learnt_frequencies():
+    project, frequencies = nn.Linear(WIDTH, WIDTH), nn.Linear(1, 2, bias=False)
+
+    def loss():
+        halves = [half.clone() for half in project(torch.randn(1, 2, 3, WIDTH)).chunk(2, -1)]
+        angles = frequencies(torch.arange(3.0).view(1, 3, 1)).repeat(1, 1, 2)
+        query, key = liger.liger_rotary_pos_emb(*halves, angles.cos(), angles.sin())
+        return F.mse_loss(query @ key.mT, torch.randn(1, 2, 3, 3))
+
+    train([project, frequencies], loss)
+
+
 @program()
 def cross_entropy():
     model = mlp(WIDTH, WORDS)
@@ -85,13 +98,13 @@ def fused_head_with_token_weights():
     fused_head(lambda losses: (torch.rand(ROWS) * losses).mean(), reduction="none")
 
 
-@program(gap="wrong-backward")
+@program(fault="wrong-backward")
 def fused_head_on_frozen_features():
     head, criterion = nn.Linear(WIDTH, WORDS), liger.LigerFusedLinearCrossEntropyLoss()
     train(head, lambda: criterion(head.weight, torch.randn(ROWS, WIDTH), labels(), head.bias))
 
 
-@program(gap="recompute")
+@program(fault="recompute")
 def poly_norm_beside_a_residual():
     first, norm = nn.Linear(WIDTH, WIDTH), liger.LigerPolyNorm()
 
@@ -102,7 +115,7 @@ def poly_norm_beside_a_residual():
     train([first, norm], loss)
 
 
-@program(gap="recompute")
+@program(fault="recompute")
 def cross_entropy_beside_another_term():
     model = mlp(WIDTH, WORDS)
 
@@ -113,7 +126,7 @@ def cross_entropy_beside_another_term():
     train(model, loss)
 
 
-@program(gap="wrong-backward")
+@program(fault="wrong-backward")
 def mutual_learning():
     pair, criterion = [mlp(WIDTH, WORDS) for _ in range(2)], liger.LigerKLDIVLoss(reduction="sum")
 
@@ -124,7 +137,7 @@ def mutual_learning():
     train(pair, loss)
 
 
-@program(gap="wrong-backward")
+@program(fault="wrong-backward")
 def distillation_reweighted():
     body, head, teacher = (
         mlp(WIDTH, WIDTH),

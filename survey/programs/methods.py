@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from kit import mlp, program, train
 from torch import nn
-from torch.distributions import Categorical
+from torch.distributions import Categorical, Normal, kl_divergence
 
 LIBRARIES = ["torch"]
+TITLE = "published methods, in plain torch"
 
 
 @program("detached-target")
@@ -119,3 +120,82 @@ def domain_adversarial():
         return F.cross_entropy(task(features), torch.randint(3, (16,))) + fooled
 
     train([body, task, domain], loss)
+
+
+@program("score-function")
+def gaussian_policy_gradient():
+    actor = mlp(4, 16, 4)
+
+    def loss():
+        mean, spread = actor(torch.randn(32, 4)).chunk(2, dim=1)
+        policy = Normal(mean, F.softplus(spread))
+        action = policy.sample()
+        reward = -(action - 1).square().sum(1)
+        return -(policy.log_prob(action).sum(1) * (reward - reward.mean())).mean()
+
+    train(actor, loss)
+
+
+@program("detached-target")
+def balanced_divergence():
+    """As in Dreamer, the prior moves faster than the posterior does."""
+    encoder, dynamics = mlp(8, 16, 6), mlp(4, 6)
+
+    def divergence(posterior, prior):
+        return kl_divergence(Categorical(logits=posterior), Categorical(logits=prior)).mean()
+
+    def loss():
+        posterior, prior = encoder(torch.randn(16, 8)), dynamics(torch.randn(16, 4))
+        fitted = divergence(posterior.detach(), prior)
+        return 0.8 * fitted + 0.2 * divergence(posterior, prior.detach())
+
+    train([encoder, dynamics], loss)
+
+
+@program("detached-input")
+def first_order_meta_learning():
+    model = mlp(1, 16, 1)
+
+    def error(weights):
+        x = torch.randn(8, 1)
+        return F.mse_loss(torch.func.functional_call(model, weights, x), x.sin())
+
+    def loss():
+        weights = dict(model.named_parameters())
+        for _ in range(2):
+            slopes = torch.autograd.grad(error(weights), [*weights.values()])
+            weights = {n: weights[n] - 0.1 * g for n, g in zip(weights, slopes, strict=True)}
+        return error(weights)
+
+    train(model, loss)
+
+
+@program("detached-target", "detached-normaliser")
+def mean_flow():
+    velocity = mlp(9, 32, 8)
+
+    def loss():
+        (image, noise), time = torch.randn(2, 16, 8), torch.rand(16, 1)
+        point = torch.cat([torch.lerp(image, noise, time), time], 1)
+        direction = torch.cat([noise - image, torch.ones_like(time)], 1)
+        mean, slope = torch.func.jvp(velocity, (point,), (direction,))
+        error = (mean - (noise - image - time * slope).detach()).square().sum(1)
+        return (error / (error.detach() + 1e-3)).mean()
+
+    train(velocity, loss)
+
+
+@program("weight-clipping")
+def wasserstein_gan():
+    maker, critic = mlp(4, 16, 8), mlp(8, 16, 1)
+    makers, critics = (torch.optim.RMSprop(m.parameters(), 1e-3) for m in (maker, critic))
+    for _ in range(6):
+        fake = maker(torch.randn(16, 4))
+        critics.zero_grad()
+        (critic(fake.detach()) - critic(torch.randn(16, 8))).mean().backward()
+        critics.step()
+        for weight in critic.parameters():
+            weight.data.clamp_(-0.1, 0.1)
+        makers.zero_grad()
+        critic(fake).mean().neg().backward()
+        makers.step()

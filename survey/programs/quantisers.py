@@ -27,7 +27,7 @@ def fake_quantised_weights():
     classify(model)
 
 
-@program(gap="precision")
+@program(fault="precision")
 def fake_quantised_float8():
     model, weights = mlp(32, 32, 16), qat.Float8FakeQuantizeConfig()
     quantize_(model, qat.QATConfig(weight_config=weights, step="prepare"))
@@ -67,6 +67,11 @@ def vector_quantiser():
     autoencode(vq.VectorQuantize(dim=4, codebook_size=8))
 
 
+@program("straight-through", "detached-target")
+def residual_quantiser():
+    autoencode(vq.ResidualVQ(dim=4, num_quantizers=3, codebook_size=8))
+
+
 def spike(make):
     first, last, neuron = nn.Linear(8, 16), nn.Linear(16, 4), make()
 
@@ -85,7 +90,14 @@ def spiking(slope):
     spike(lambda: snntorch.Leaky(0.9, spike_grad=slope()))
 
 
-@program("surrogate-gradient", gap="wrong-backward")
+@program("surrogate-gradient", fault="wrong-backward")
 def spiking_triangular():
     """As documented, its slope is negative above the threshold, which that of a step never is."""
     spike(lambda: snntorch.Leaky(0.9, spike_grad=surrogate.triangular()))
+
+
+@program("surrogate-gradient", fault="precision")
+def spiking_far_below_the_threshold():
+    direct, spiking, fire = nn.Linear(8, 4), nn.Linear(8, 4), surrogate.sigmoid()
+    x, thresholds = torch.randn(8, 8), torch.tensor([0, 0, 0, 5])
+    train([direct, spiking], lambda: F.mse_loss(direct(x), fire(spiking(x) - thresholds)), steps=1)

@@ -40,6 +40,7 @@ def reversible_sde(field, start, times):
         "ode_adjoint": torchdiffeq.odeint_adjoint,
         "sde": lambda *problem: torchsde.sdeint(*problem, dt=0.125),
         "sde_adjoint": reversible_sde,
+        "sde_adjoint_coarse": lambda *problem: torchsde.sdeint_adjoint(*problem, dt=0.125),
     }
 )
 def solver(solve):
@@ -79,12 +80,17 @@ class Variational(gpytorch.models.ApproximateGP):
     forward = Exact.forward
 
 
-@program()
-def variational_process():
-    x, likelihood = torch.randn(30, 2), gpytorch.likelihoods.GaussianLikelihood()
+@program(
+    each={
+        "regression": gpytorch.likelihoods.GaussianLikelihood,
+        "classification": gpytorch.likelihoods.BernoulliLikelihood,
+    }
+)
+def variational_process(make_likelihood):
+    x, likelihood = torch.randn(30, 2), make_likelihood()
     model = Variational(x[:6].clone())
     bound = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=30)
-    train([model, likelihood], lambda: -bound(model(x), x.sum(1).sin()))
+    train([model, likelihood], lambda: -bound(model(x), x.sum(1).gt(0).float()))
 
 
 @program()

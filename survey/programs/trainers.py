@@ -37,6 +37,11 @@ def td3():
     sb3.TD3("MlpPolicy", "Pendulum-v1", learning_starts=16, batch_size=16, **SMALL).learn(24)
 
 
+@program()
+def sac():
+    sb3.SAC("MlpPolicy", "Pendulum-v1", learning_starts=16, batch_size=16, **SMALL).learn(24)
+
+
 @program("per-sample-clipping")
 def private_sgd():
     model = mlp(8, 16, 3)
@@ -72,6 +77,28 @@ def lightning_mixed_precision():
     loop = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 0.5}
     trainer = lightning.Trainer(**loop, precision="bf16-mixed", logger=False, accelerator="cpu")
     trainer.fit(Classifier(), batches())
+
+
+class Adversaries(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.maker, self.critic, self.automatic_optimization = mlp(4, 16, 8), mlp(8, 16, 1), False
+
+    def training_step(self, batch):
+        for sign, optimizer in zip((-1, 1), self.optimizers(), strict=True):
+            with self.toggled_optimizer(optimizer):
+                fake, real = self.critic(self.maker(torch.randn(16, 4))), self.critic(batch[0])
+                self.manual_backward(F.softplus(sign * (fake - real)).mean())
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(model.parameters()) for model in (self.maker, self.critic)]
+
+
+@program()
+def lightning_gan():
+    lightning.Trainer(max_epochs=1, logger=False, accelerator="cpu").fit(Adversaries(), batches())
 
 
 @program()

@@ -158,3 +158,26 @@ def test_discretisation_error_of_the_adjoint_method_is_a_note_and_a_wrong_sign_i
     assert rules(adjoint_method(30)) == [("wrong-backward", "note")]
     assert rules(adjoint_method(30, sign=-1)) == [("wrong-backward", "error")]
     assert rules(implicit_layer(lambda net: 1.02 * net.hidden())) == [("wrong-backward", "error")]
+
+
+@pytest.mark.parametrize(
+    ("series", "factor", "severity"),
+    [
+        (lambda u: u - u**3 / 6, 1, "error"),
+        (lambda u: u - u**3 / 6 + u**5 / 120, 1, "note"),
+        (torch.sin, 1.005, "error"),
+    ],
+)
+def test_series_with_the_exact_functions_slope_is_a_note_if_it_is_close(series, factor, severity):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, u):
+            ctx.save_for_backward(u)
+            return series(u)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return factor * grad * ctx.saved_tensors[0].cos()
+
+    found = rules(lambda net: net.loss(Sine.apply(1.6 * net.hidden())))
+    assert found == [("wrong-backward", severity)]

@@ -6,8 +6,8 @@ A `torch.autograd.Function` is compared with plain autograd through its own forw
 such as a `torch.library` operator or a compiled extension, is compared with finite differences.
 So are built-in operators whose backward has a precondition: `ctc_loss` on scores that are not
 normalised, `padding_idx` on a row in use, writes to repeated indices, and fused attention with a
-fully masked row. A padding row that holds only zeros is a note. So is a solver whose backward is
-within 5%, as the adjoint method for differential equations is.
+fully masked row. A padding row that holds only zeros is a note. So is the error of an
+approximation: up to 5% for a solver's adjoint method, and 1% for a series for a special function.
 
 ## Why it matters
 
@@ -43,7 +43,6 @@ def loss_fn():
 ```
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,9 +53,8 @@ from phantomgrad import _techniques
 from phantomgrad._frames import locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
-from phantomgrad._rules.step import _edited, recompute
+from phantomgrad._rules.step import _approximate, _edited, recompute
 from phantomgrad._rules.step._audit import Audit, Cause, Effect, coarsest, line_of, totals
-from phantomgrad._rules.step._surroundings import LAYERS
 from phantomgrad._tape import (
     black_box,
     errors,
@@ -73,7 +71,6 @@ from phantomgrad._tape.numerics import (
     dense,
     differences,
     epsilon,
-    joint_norm,
     noise,
     same,
     scramble,
@@ -86,9 +83,6 @@ from phantomgrad._torch import dispatch
 
 _CUSTOM_HELP = "correct the backward, or let autograd derive it"
 _BUILTIN_HELP = "give it operands that meet its preconditions, or use another operator"
-_SOLVER_WHY = "its forward iterates, as a solver does, and its backward only comes close to that"
-_SOLVER_HELP = "for a closer gradient, use smaller steps or tolerances, or let autograd derive it"
-_SOLVER_TURNS = 3
 
 
 @dataclass(kw_only=True)
@@ -102,7 +96,7 @@ class _Fault(Cause):
     secant: SlopeCheck | None = None
     """Set where only a slope was measured, and not the whole gradient."""
     recomputes: bool = False
-    is_solver: bool = False
+    approximates: bool = False
 
 
 class WrongBackward:
@@ -230,8 +224,9 @@ class WrongBackward:
                 return
         why = "plain autograd through the same forward gives another gradient"
         recomputes = observed.nested or custom.is_checkpoint
-        is_solver = observed.asks_autograd and _iterates(inside)
-        self._add(visit, gaps, why=why, recomputes=recomputes, is_solver=is_solver)
+        is_solver = observed.asks_autograd and _approximate.iterates(inside)
+        approximates = is_solver or _approximate.is_series(inside, gaps, claimed)
+        self._add(visit, gaps, why=why, recomputes=recomputes, approximates=approximates)
 
     def _check_from_outside(self, visit: Visit, claim: Claim) -> None:
         doubts = list(self._black_box.examine(claim))
@@ -270,6 +265,7 @@ class WrongBackward:
         fresh = _Fault(locate(entry.trace), name=name, technique=technique, **text)
         key = (line_of(entry.trace), fresh.severity, name, technique)
         fault = self._faults.setdefault(key, fresh)
+        fault.approximates &= fresh.approximates
         if fault is fresh and entry.custom and visit.adjoints[0] is not None and visit.grads:
             fault.hint = _edited.hint(visit.adjoints[0], visit.grads[0][1])
         for value, gap in gaps.items():
@@ -297,16 +293,9 @@ class WrongBackward:
             else:
                 yield self._finding(fault, effect)
 
-    def _is_close(self, effect: Effect) -> bool:
-        """Whether a gap is small as a whole, and no weight's gradient is lost or reversed by it."""
-        audit = self._audit
-        return audit.changes_little(effect, tolerances.MOSTLY_LOST) and joint_norm(
-            effect.values()
-        ) <= tolerances.DISCRETISED * joint_norm(audit.gradient[name] for name in effect)
-
     def _finding(self, fault: _Fault, effect: Effect) -> Finding:
-        if fault.is_solver and self._is_close(effect):
-            fault.severity, fault.why, fault.help = "note", _SOLVER_WHY, _SOLVER_HELP
+        if fault.approximates and _approximate.is_close(self._audit, effect):
+            fault.severity, fault.why, fault.help = "note", _approximate.WHY, _approximate.HELP
         if (verdict := fault.secant) is None:
             affected, (proof, evidence) = self._audit.affected(effect), self._audit.proof(effect)
         else:
@@ -332,21 +321,6 @@ class WrongBackward:
 def _is_dirichlet_sample(entry: Entry) -> bool:
     """Its gradient holds in expectation, and is torch's own: trusted, as a gamma sample's is."""
     return any(module == "torch.distributions.dirichlet" for _, _, module in entry.trace)
-
-
-def _iterates(inside: Sequence[Entry]) -> bool:
-    """Whether one layer is applied again and again, each time to what came of the last."""
-    turns: dict[Value, Counter[Hashable]] = defaultdict(Counter)
-    for entry in inside:
-        counts: Counter[Hashable] = Counter()
-        for value in entry.call.inputs:
-            counts |= turns[value]
-        if entry.call.name in LAYERS:
-            counts[line_of(entry.trace), *(value.shape for value in entry.call.inputs)] += 1
-        if max(counts.values(), default=0) >= _SOLVER_TURNS:
-            return True
-        turns.update(dict.fromkeys(entry.results, counts))
-    return False
 
 
 def _departs_from_twin(entry: Entry) -> bool:
