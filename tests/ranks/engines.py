@@ -53,6 +53,18 @@ def ddp(rank, fault=None, *, reentrant=None):
     return fit(model, wrapped, rank, fault, microbatches=2)
 
 
+class Branches(nn.ModuleList):
+    def forward(self, x):
+        return self[dist.get_rank()](x) + self[2](x)
+
+
+def ddp_with_unused(rank, fault=None):
+    model = Branches(nn.Linear(8, 4) for _ in range(3))
+    return fit(
+        model, nn.parallel.DistributedDataParallel(model, find_unused_parameters=True), rank, fault
+    )
+
+
 def fsdp2(rank, fault=None, *, dtype=None, frozen=False, shape=(2,), width=16, **options):
     model = network(width, **options)
     model[1].up.requires_grad_(not frozen)
@@ -70,11 +82,13 @@ def fsdp2(rank, fault=None, *, dtype=None, frozen=False, shape=(2,), width=16, *
     return fit(model, model, rank, fault, clip=clip, microbatches=2)
 
 
-def fsdp1(rank, fault=None, *, use_orig_params=False):
+def fsdp1(rank, fault=None, *, strategy="FULL_SHARD", dtype=None, use_orig_params=False):
     model = fsdp.FullyShardedDataParallel(
         network(),
         auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy([Block]),
         device_id=torch.device("cpu"),
+        sharding_strategy=fsdp.ShardingStrategy[strategy],
+        mixed_precision=fsdp.MixedPrecision(dtype),
         use_orig_params=use_orig_params,
     )
 

@@ -187,6 +187,19 @@ def penalty(rank, fault=None):
     return model
 
 
+def two_optimizers(rank, fault=None):
+    """The first steps the copies, and the second the slices."""
+    model = split_model(rank, up=(8, 8), down=(8, 8))
+    weights = list(model.parameters())
+    optimizers = torch.optim.SGD(weights[:4], lr=0.1), torch.optim.Adam(weights[4:])
+    for x, y in batches(16):
+        model.zero_grad()
+        with_phantom(cross_entropy(logits := mlp(model, x, fault), y), logits, fault).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return model
+
+
 def masters(rank, fault=None):
     """The optimizer steps float32 copies of a bfloat16 model."""
     model = split_model(rank, up=(8, 8), down=(8, 8)).bfloat16()

@@ -119,28 +119,31 @@ def sequence_parallel(rank, fault=None):
     return model
 
 
-def expert_parallel(rank, fault=None):
+def expert_parallel(rank, fault=None, *, in_backward=False):
     size = dist.get_world_size()
     model = nn.ModuleDict({"stem": nn.Linear(8, 8), "head": nn.Linear(8, 4)})
     dense = list(model.parameters())
     torch.manual_seed(1 + rank)
     model.expert = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for weight in dense if in_backward else ():
+        weight.register_hook(lambda grad: summed(grad) / size)
+    by_hand = [] if in_backward else dense
     for x, y in batches(16, seed=rank):
         optimizer.zero_grad()
         hidden = model.stem(x)
         answers = model.expert(Pair.apply(hidden, swapped, swapped)).tanh()  # expert
         logits = model.head(hidden + Pair.apply(answers, swapped, swapped))
         with_phantom(cross_entropy(logits, y), answers, fault).backward()
-        for weight in dense:
+        for weight in by_hand:
             dist.all_reduce(weight.grad)
-        for weight in dense if fault == "undivided" else model.parameters():
+        for weight in by_hand if fault == "undivided" else [*by_hand, *model.expert.parameters()]:
             weight.grad /= size
         optimizer.step()
     return model
 
 
-def pipeline(rank, fault=None):
+def pipeline(rank, fault=None, *, by_product=False):
     """Two stages with a tied embedding, two microbatches, and clipping."""
     model = nn.ModuleDict({"embed": nn.Embedding(4, 8)})
     torch.manual_seed(1 + rank)
@@ -153,7 +156,8 @@ def pipeline(rank, fault=None):
                 hidden = model.layer(model.embed(micro))
                 dist.send(hidden.detach(), 1)
                 dist.recv(gradient := torch.empty_like(hidden), 1)
-                hidden.backward(gradient * (2 if fault == "doubled" else 1))  # continue
+                root, seed = ((hidden * gradient).sum(), 1.0) if by_product else (hidden, gradient)
+                root.backward(torch.as_tensor(seed) * (2 if fault == "doubled" else 1))  # continue
             else:
                 dist.recv(hidden := torch.empty(16, 8), 0)
                 logits = model.layer(hidden.requires_grad_()) @ model.embed.weight.T  # output
@@ -165,6 +169,31 @@ def pipeline(rank, fault=None):
         squared = sum(weight.grad.square().sum() for weight in own)
         norm = (squared if fault == "own norm" else summed(squared)).sqrt()
         nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, norm)  # clip
+        optimizer.step()
+    return model
+
+
+def pipeline_in_autograd(rank, fault=None):
+    """One function sends and returns a dummy. Another receives, and its backward sends."""
+    torch.manual_seed(rank)
+    model, other = nn.Linear(8, 8), 1 - rank
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def send(tensor):
+        dist.send(tensor.contiguous(), other)
+        return torch.zeros(())
+
+    def receive(_):
+        dist.recv(tensor := torch.empty(16, 8), other)
+        return tensor
+
+    for x, y in batches(16):
+        optimizer.zero_grad()
+        if rank == 0:
+            Pair.apply(model(x), send, receive).backward()
+        else:
+            logits = model(Pair.apply(torch.zeros((), requires_grad=True), receive, send))
+            with_phantom(cross_entropy(logits, y), logits, fault).backward()
         optimizer.step()
     return model
 

@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import engines, programs
-from ranks.jobs import Job, alarms, watching, weights_after
+from ranks.jobs import alarms, watching, weights_after
 
 import phantomgrad as pg
 from phantomgrad._errors import InputError
@@ -16,7 +15,16 @@ from phantomgrad._ranks import adjoint, channel, joint
 
 
 def impatient():
-    os.environ[channel.LIMIT] = "0.5"
+    """For a rank that waits in vain. Ranks that are to meet need longer on a busy machine."""
+    os.environ[channel.LIMIT] = "0.25"
+
+
+def impatient_in_the_true_pass(real):
+    def run(reverse, *arguments):
+        reverse._channel._seconds = 0.25
+        return real(reverse, *arguments)
+
+    return run
 
 
 @contextlib.contextmanager
@@ -32,11 +40,23 @@ def only_the_first_is_watched(rank, train):
 
 
 def the_second_lags(rank, train, owner, name):
-    def late(real):
-        return lambda *arguments: (time.sleep(1.2 * rank), real(*arguments))[1]
+    """It does not go on until the first has given up."""
+    store = dist.distributed_c10d._get_default_store()
 
-    impatient()
-    with replaced(owner, name, late):
+    def late(real):
+        return lambda *arguments: (store.wait(["given up"]), real(*arguments))[1]
+
+    def telling(real):
+        return lambda *arguments: (real(*arguments), store.set("given up", ""))[0]
+
+    if owner is joint.JointAudit:
+        impatient()
+    with contextlib.ExitStack() as patches:
+        if rank == 0:
+            patches.enter_context(replaced(joint.JointAudit, "close", telling))
+            patches.enter_context(replaced(adjoint.TruePass, "run", impatient_in_the_true_pass))
+        else:
+            patches.enter_context(replaced(owner, name, late))
         return watching(rank, train)
 
 
@@ -55,8 +75,10 @@ def the_second_runs_out_half_way(rank, train):
 
 
 def the_second_dies(rank):
-    impatient()
-    die = replaced(adjoint.TruePass, "run", lambda real: (lambda *_: os._exit(1)) if rank else real)
+    def dying(_real):
+        return lambda *_: os._exit(1)
+
+    die = replaced(adjoint.TruePass, "run", dying if rank else impatient_in_the_true_pass)
     with die, pg.watch() as watcher, pytest.raises(RuntimeError, match=r"closed|reset"):
         programs.tensor_parallel(rank)  # The job's own next collective fails, as it would anyway.
     return watcher.report
@@ -74,7 +96,7 @@ def assert_unchecked(report, words):
         (only_the_first_is_watched, programs.tensor_parallel, (), "rank 1 did not reach the audit"),
         (only_the_first_is_watched, engines.fsdp2, (), "rank 1 did not reach the audit"),
         (the_second_lags, programs.pipeline, (joint.JointAudit, "before_step"), "did not reach"),
-        (the_second_lags, programs.tensor_parallel, (adjoint.TruePass, "run"), "silent for 0.5 s"),
+        (the_second_lags, programs.tensor_parallel, (adjoint.TruePass, "run"), "silent for 0.25 s"),
         (the_second_has_no_memory, programs.tensor_parallel, (), "on rank 1"),
         (the_second_runs_out_half_way, programs.tensor_parallel, (), "ran out of memory"),
     ],
@@ -85,9 +107,8 @@ def test_the_job_goes_on_to_the_same_weights(two, trouble, train, where, words):
     assert list(weights) == two.run(weights_after, train)
 
 
-def test_a_rank_that_dies_in_an_audit_is_not_waited_for():
-    with Job(2) as job:
-        assert_unchecked(job.run(the_second_dies)[0], "rank 1")
+def test_a_rank_that_dies_in_an_audit_is_not_waited_for(two):
+    assert_unchecked(two.run(the_second_dies)[0], "rank 1")
 
 
 def with_a_phantom_and_one_watched(rank):
@@ -111,5 +132,5 @@ def test_no_wait_is_long_enough_to_time_the_jobs_own_collectives_out(two):
 @pytest.mark.parametrize("text", ["soon", "0", "inf"])
 def test_a_bad_time_limit_is_named(monkeypatch, text):
     monkeypatch.setenv(channel.LIMIT, text)
-    with pytest.raises(InputError, match="positive number of seconds"):
-        channel.time_limit()
+    with pytest.raises(InputError, match="positive number of seconds"), pg.watch():
+        pass

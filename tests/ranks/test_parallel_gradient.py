@@ -12,6 +12,10 @@ HONEST = {
     "sequence": ("two", programs.sequence_parallel, {}),
     "expert": ("two", programs.expert_parallel, {}),
     "pipeline": ("two", programs.pipeline, {}),
+    "expert, others in backward": ("two", programs.expert_parallel, {"in_backward": True}),
+    "pipeline by a product": ("two", programs.pipeline, {"by_product": True}),
+    "pipeline in autograd": ("two", programs.pipeline_in_autograd, {}),
+    "two optimizers": ("two", layers.two_optimizers, {}),
     "contrastive": ("two", programs.contrastive, {}),
     "batch statistic": ("two", programs.batch_statistic, {}),
     "token mean": ("two", programs.token_mean, {}),
@@ -29,6 +33,8 @@ HONEST = {
     "averaged by hand": ("two", layers.averaged, {"under_ddp": False}),
     "ddp": ("two", engines.ddp, {}),
     "fsdp1": ("two", engines.fsdp1, {}),
+    "fsdp1 with views": ("two", engines.fsdp1, {"use_orig_params": True, "dtype": torch.bfloat16}),
+    "fsdp1 unsharded": ("two", engines.fsdp1, {"strategy": "NO_SHARD", "dtype": torch.bfloat16}),
     "fsdp2 partly frozen": ("two", engines.fsdp2, {"frozen": True, "reentrant": True}),
     "fsdp2 in bfloat16": ("two", engines.fsdp2, {"dtype": torch.bfloat16, "reentrant": False}),
     "fsdp2 with replicas": ("four", engines.fsdp2, {"shape": (2, 2)}),
@@ -78,6 +84,7 @@ FAULTS = [
     ("averaged", "loss divided", "backward", "logged loss", "weight"),
     ("averaged by hand", "gradient divided", "divide", "logged loss", "weight"),
     ("fsdp1", "own norm", "clip", "clipped apart", "1._flat_param"),
+    ("fsdp1 with views", "own norm", "clip", "clipped apart", "1._flat_param"),
     ("fsdp2 with replicas", "own norm", "clip", "clipped apart", "1.up.weight"),
     ("dtensor unwrapped", "placements", "unwrap", "unsummed", "head"),
     ("1f1b", "own norm", "clip", "clipped apart", "0.0.weight"),
@@ -117,10 +124,14 @@ def test_a_sum_over_ranks_is_a_fault_only_beside_a_logged_mean(two):
     assert alarms(report) == [("parallel-gradient", "backward")]
 
 
-def test_a_weight_that_one_rank_steps_gets_the_shares_of_all(two):
-    report = two.watch(layers.owners)
+@pytest.mark.parametrize("program", [layers.owners, engines.ddp_with_unused])
+def test_a_weight_that_only_one_rank_steps_or_uses_gets_the_shares_of_all(two, program):
+    report = two.watch(program)
     assert (alarms(report), report.unchecked, report.coverage["ranks"]) == ([], (), 1)
-    assert alarms(two.report(layers.owners, "phantom")) == [("rounding", "phantom")]
+    assert alarms(two.report(program, "phantom")) == [("rounding", "phantom")]
+
+
+def test_ranks_that_share_out_the_steps_must_not_clip_by_their_own_norm(two):
     assert alarms(two.report(layers.owners, "own norm")) == [("parallel-gradient", "clip")]
 
 

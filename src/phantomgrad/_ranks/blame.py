@@ -14,6 +14,7 @@ from phantomgrad._ranks.paths import Paths
 from phantomgrad._ranks.verdict import Diagnosis
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.model import Entry, Seeds, Value
+from phantomgrad._torch.distributed import is_dtensor
 
 _WRONG, _RIGHT = 1, 2
 _SLICING = ("split", "split_with_sizes", "slice", "select")
@@ -128,7 +129,10 @@ class Blame:
         talks = self.paths.crossings.talks
         if any(e.custom and talks.get(e.custom.name) for e in (user, *self._passed_on_by(value))):
             return False
-        return any(id(self._leaf_in(other)) in self.slices for other in user.call.inputs)
+        met = (
+            leaf for other in user.call.inputs if id(leaf := self._leaf_in(other)) in self.slices
+        )
+        return any(not is_dtensor(leaf) for leaf in met)  # DTensor adds the collective by itself.
 
     def _last_with_right_gradient(self, entries: Sequence[Entry]) -> Culprit | None:
         """The nearest collective, or a later one in backward if the gradient is still as it was."""

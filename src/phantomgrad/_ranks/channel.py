@@ -33,18 +33,22 @@ class Unreachable(Exception):
     """A rank did not take part. The message says which, and why."""
 
 
+def configured() -> float | None:
+    """The user's time limit, in seconds."""
+    if not (text := os.environ.get(LIMIT)):
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise InputError(f"{LIMIT} must be a positive number of seconds, not {text!r}")
+
+
 def time_limit(patience: float = 0.0) -> float:
     """The seconds that a rank waits for another. A slow step may ask for more `patience`.
 
     Meanwhile a third may be waiting for it in one of the job's collectives, which must not expire.
     """
-    try:
-        seconds = float(os.environ.get(LIMIT) or max(_DEFAULT_SECONDS, patience))
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise InputError(f"{LIMIT} must be a positive number of seconds, not {os.environ[LIMIT]!r}")
-    return min(seconds, distributed.shortest_timeout() / 4)
+    return min(configured() or max(_DEFAULT_SECONDS, patience), distributed.shortest_timeout() / 4)
 
 
 class Channel:

@@ -85,7 +85,8 @@ class JointAudit:
         self._real_at_functions: dict[int, Tensor] = {}
         self._true_at_functions: dict[int, Tensor] = {}
         self._replayed: list[int] = []
-        self._later_stages: list[int] = []
+        self.losses: list[float] = []
+        """This rank's, one for each microbatch."""
         self._world: Channel | None = None
         self._shards: tuple[Channel, Gatherer] | None = None
         self._gatherer: Gatherer | None = None
@@ -173,15 +174,17 @@ class JointAudit:
     ) -> None:
         self._gatherer, self._replayed = Gatherer(world, self._gathered.by_key), list(serials)
         crossings = recording.crossings if recording else Crossings()
+        passes = [self._passes[serial] for serial in serials]
         for name, _ in crossings.unknown:
             self.failure = f"{name} sends values in a way that the auditor cannot read"
         mine, terms = Manifest({}, (), ()), list[own_terms.SeededTerm]()
         if recording is not None and self.failure is None:
             paths = self._paths = Paths(recording.entries, crossings)
-            self._later_stages = sorted(set(paths.later_stages(self._roots())))
             mine, losses = adjoint.manifest(paths, self._roots()), paths.losses(self._roots())
+            passes = [done for done in passes if not done.roots or paths.losses(done.roots)]
             if paths.receipts:
                 self._replay(recording, lambda: terms.extend(own_terms.split(paths, losses)))
+        self.losses = [float(done.loss) for done in passes if done.loss is not None]
         plan = world.decide([self.failure, vars(mine), [t.addend for t in terms]], _plan)
         if isinstance(plan, str):
             raise Unprepared(plan)
@@ -266,18 +269,14 @@ class JointAudit:
         for done in self._passes.values():
             done.roots = ()
 
-    def losses(self) -> list[float]:
-        passes = (self._passes[serial] for serial in self._replayed)
-        return [float(done.loss) for done in passes if done.loss is not None]
-
     def conclude(self, statement: Statement, next_step: int) -> tuple[RankVerdict, int]:
         """The verdict on this rank's weights, and the first rank's choice of the next step."""
         assert self._world is not None
         statement = dataclasses.replace(
             statement,
             holdings=[holding for holding, _ in self._holdings.values()],
-            losses=self.losses(),
-            feeds=self._later_stages,
+            losses=self.losses,
+            feeds=self._paths.later_stages() if self._paths else (),
             has_collectives=self._true is not None,
             eps=self._eps,
         )

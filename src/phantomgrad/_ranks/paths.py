@@ -5,7 +5,7 @@ those into and out of collectives, whatever autograd was told of them.
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from phantomgrad._tape import operators, synthetic
 from phantomgrad._tape.exchanges import Crossings, Exchange
@@ -81,13 +81,28 @@ class Paths:
 
     def losses(self, roots: Seeds) -> Seeds:
         """The roots that are not a pipeline stage's results, whose gradient is another's to say."""
-        return [(value, seed) for value, seed in roots if not (value.shape and value in self._sent)]
+        return [(value, seed) for value, seed in roots if not self._continues(value)]
 
-    def later_stages(self, roots: Seeds) -> Iterator[int]:
-        """The ranks to which roots were sent."""
-        for exchange in self._sends():
-            if not self._copied_into([exchange], to_the_end=True).isdisjoint(dict(roots)):
-                yield exchange.transfer.root
+    def later_stages(self) -> list[int]:
+        """The ranks to which it has sent something that depends on a weight."""
+        return sorted({exchange.transfer.root for exchange in self._sends() if exchange.sent})
+
+    def _continues(self, root: Value) -> bool:
+        """Whether backward from a root only carries on what the next stage has begun.
+
+        The root is what was sent, or its product with the gradient that came back, or the dummy
+        result of a function that sends.
+        """
+        if root in self._sent and root.shape:
+            return True
+        while root.maker >= 0 and (call := self.entries[root.maker].call).name == "sum":
+            root = call.inputs[0]
+        if root.maker < 0:
+            return False
+        if (custom := self.entries[root.maker].custom) is not None:
+            return custom.has_collectives and not any(value.live for value in call.inputs)
+        is_received = any(value in self._inbound for value in call.inputs)
+        return call.name == "mul" and is_received and not self._sent.isdisjoint(call.inputs)
 
     @functools.cached_property
     def _sent(self) -> set[Value]:

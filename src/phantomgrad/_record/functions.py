@@ -113,10 +113,13 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
     node = next((output.grad_fn for output in outputs if output.grad_fn is not None), None)
     if node is not None and graph.function_of(node) is not opening.function:
         node = None
-    # torch's own collectives run no hidden kernel, and give zeros to a rank that receives nothing.
-    lost = opening.function.__module__ != "torch.distributed.nn.functional" and any(
+    talks = any(e.sent or e.received for e in builder.crossings.exchanges[opening.exchanges :])
+    # A function that only sends returns a dummy, and torch's own give zeros where nothing arrives.
+    is_torchs = opening.function.__module__ == "torch.distributed.nn.functional"
+    lost = any(
         o.grad_fn is node and is_continuous(o) and not v.live
         for o, v in zip(outputs, inner, strict=True)
+        if not (talks and (is_torchs or o.numel() <= 1))
     )
     inside = [entry.call for entry in builder.entries[opening.start :]]
     extended = [c for c in inside if c.info.is_operator and not c.info.is_builtin]
@@ -147,7 +150,7 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
         None if opaque else opening.start,
         again,
         opening.is_checkpoint,
-        any(e.sent or e.received for e in builder.crossings.exchanges[opening.exchanges :]),
+        talks,
     )
     entry = builder.append(call, results, opening.trace, custom if node else None)
     for output, value in zip(outputs, results, strict=True):

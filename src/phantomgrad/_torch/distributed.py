@@ -113,5 +113,7 @@ def has_gradient_elsewhere(weight: Any) -> bool:
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a DTensor or a flat parameter, of which ranks may hold different parts."""
-    return hasattr(tensor, "placements") or hasattr(tensor, "_is_flat_param")
+    """Whether this is a DTensor or one of FSDP1's, of which ranks may hold different parts."""
+    return any(
+        hasattr(tensor, mark) for mark in ("placements", "_is_flat_param", "_fsdp_flattened")
+    )

@@ -86,7 +86,7 @@ class GatheredWeights:
                 self._looked_up.add(key)
                 self._look_up(base)
         # Between its uses, a flat parameter lies in its shard and not in that memory.
-        for memory in (getattr(base, "_full_param_padded", tensor), tensor):
+        for memory in (_fsdp1_memory(base, tensor), tensor):
             known = self._by_storage.get(dispatch.storage_key(local(memory)))
             self.groups.update([known[0].ranks] if known else ())
         return known[0] if known else None
@@ -273,12 +273,26 @@ def _fsdp1_handles(flats: Iterable[Tensor]) -> list[Any]:
     ]
 
 
+def _fsdp1_memory(flat: Any, default: Any = None) -> Any:
+    """Where a flat parameter is gathered or, if it is not sharded, cast to a narrower dtype."""
+    return getattr(flat, "_full_param_padded", getattr(flat, "_mp_shard", default))
+
+
 def _fsdp1_wholes(parameter: Tensor) -> Iterator[tuple[Tensor, Sharded]]:
     for handle in _fsdp1_handles([parameter]):
-        flat, ranks = handle.flat_param, _ranks(handle.process_group)
-        if handle.uses_sharded_strategy and handle._handle_index is not None:
+        flat = handle.flat_param
+        ranks = _ranks(handle.process_group) if handle.uses_sharded_strategy else (dist.get_rank(),)
+        if (memory := _fsdp1_memory(flat)) is not None and handle._handle_index is not None:
             key = f"{handle._handle_index} {flat._fqns[0]} {flat._unpadded_unsharded_size[0]}"
-            yield flat._full_param_padded, Sharded(key, ranks, flat._local_shard)
+            yield memory, Sharded(key, ranks, flat._local_shard)
+
+
+def fsdp1_originals(module: torch.nn.Module) -> Iterable[tuple[str, Tensor]]:
+    """Under `use_orig_params`, a wrapper's parameters. During a pass its modules hold views."""
+    flat: Any = getattr(vars(module).get("_handle"), "flat_param", None)
+    if not getattr(flat, "_params", None):
+        return ()
+    return [*zip(flat._fqns, flat._params, strict=True), ("_flat_param", flat)]
 
 
 def _fsdp1_parts(rest: dict[int, Tensor], leaves: Sequence[Tensor]) -> Iterator[WeightPart]:

@@ -115,6 +115,8 @@ def _tensors(root: Module) -> Iterator[tuple[str, Tensor]]:
     """A module's parameters, and then the tensors that it holds without registering them."""
     yield from ((_plain(name), tensor) for name, tensor in root.named_parameters())
     for path, module in root.named_modules():
+        for name, tensor in sharding.fsdp1_originals(module):
+            yield _plain(f"{path}.{name}".lstrip(".")), tensor
         attributes = {**vars(module), **dict(module.named_buffers(recurse=False))}
         public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
         for name, value in _contents(public):

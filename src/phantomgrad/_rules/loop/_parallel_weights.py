@@ -78,6 +78,10 @@ class Weights:
     ) -> Trained:
         run, found = self._run, turn.inspection
         tracked = list(map(run.parameters.of, part.named))
+        leaf = run.parameters.find(id(part.leaf)) or tracked[0]
+        if leaf not in tracked:  # FSDP1's flat parameter, of which the optimizer has views
+            run.coverage.trains_through(tracked, leaf)
+            tracked.append(leaf)
         names, first = list(map(run.name, tracked)), tracked[0]
         kept.parameters |= zip(names, tracked, strict=True)
         if first not in self._starts:
@@ -101,7 +105,6 @@ class Weights:
             if edit.site is not None and edit.across_ranks and is_sum:
                 kept.combined.setdefault(names[0], site.location)
         kept.scalings[names[0]] = scalings
-        leaf = run.parameters.find(id(part.leaf)) or first
         first_use = max((done.reaches.get(leaf, 0) for done in passes), default=0)
         return Trained(
             part,

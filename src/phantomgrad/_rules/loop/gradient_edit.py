@@ -196,7 +196,7 @@ class GradientEdit(LoopRule):
                 divisors = [1 / _factor(e) for e, k in later if k is _Kind.AVERAGED]
                 scale = snapshots.factor(edit.scale) if edit.scale else math.prod(divisors[:1])
                 finding = self._clipped(edit, location, scale)
-            elif edit.across_ranks:
+            elif edit.across_ranks or _divides_some_by_a_group(edit, step):
                 finding = self._finding(
                     edit, location, "note", "gradients are combined across ranks"
                 )
@@ -402,6 +402,17 @@ def _has_per_sample_gradients(parameter: TrackedParameter) -> bool:
     """Whether it carries a batch of tensors of its own shape, as Opacus and BackPACK leave."""
     attributes = getattr(parameter.tensor(), "__dict__", {})
     return any(t.dim() and t.shape[1:] == parameter.shape for t in tensors_in(attributes))
+
+
+def _divides_some_by_a_group(edit: Edit, step: OptimizerStep) -> bool:
+    """As experts need, whose gradients DDP does not average. The ranks judge that together."""
+    factor = next(iter(edit.changes.values())).factor or 1.0
+    size = round(1 / factor)
+    is_group = size > 1 and distributed.world_size() % size == 0
+    is_exact = all(
+        math.isclose((c.factor or 0) * size, 1, rel_tol=0.01) for c in edit.changes.values()
+    )
+    return is_group and is_exact and len(edit.changes) < len(step.parameters)
 
 
 def _is_steady(values: Sequence[float], tolerance: float) -> bool:

@@ -68,6 +68,7 @@ import torch
 from torch import Tensor
 
 from phantomgrad._frames import locate
+from phantomgrad._ranks import channel
 from phantomgrad._ranks.blame import Place
 from phantomgrad._ranks.channel import Unreachable
 from phantomgrad._ranks.joint import JointAudit, Unprepared
@@ -117,6 +118,7 @@ class ParallelGradient(LoopRule):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        channel.configured()  # A bad setting is refused now, and not in the middle of a step.
         self._schedule = JointSchedule(run.every)
         self._step: _JointStep | None = None
         self._is_sharded = self._is_drifting = False
@@ -305,7 +307,7 @@ class ParallelGradient(LoopRule):
         account = Account(
             verdict.ranks_with_loss,
             verdict.mean_loss,
-            step.audit.losses(),
+            step.audit.losses,
             verdict.reduction,
             [scaling.factor for scaling in scalings],
             [size for term in terms for size in (term.count, 1 / term.coefficient) if size],

@@ -152,10 +152,11 @@ class Unsynced(LoopRule):
         self._group: tuple[int, ...] = ()
         self._questions: deque[_Question] = deque(maxlen=_MOST_WAITING)
         self._published: dict[int, int] = {}
-        self._began_alike: dict[int, bool] = {}
+        self._began_alike: dict[tuple[int, frozenset[str]], bool] = {}
+        """For each peer, and the parameters of each optimizer."""
         self._copies: set[tuple[int, str]] = set()
         """The parameters that were seen with the same values and gradient on some peer."""
-        self._first_gap: dict[str, tuple[Cause, _Question]] = {}
+        self._first_gap: dict[str, tuple[Cause, _Question, _View]] = {}
         self._suspicions: set[Any] = set()
         self._collectives = self._uneven = 0
         self._factor = 1.0
@@ -252,12 +253,12 @@ class Unsynced(LoopRule):
         gaps = _differences(ours.digests, theirs.digests)
         is_same_model = ours.digests.keys() == theirs.digests.keys()
         alike = is_same_model and "weights" not in gaps.values()
-        self._began_alike.setdefault(question.peer, alike)
+        self._began_alike.setdefault((question.peer, frozenset(ours.digests)), alike)
         same = ours.digests.keys() & theirs.digests.keys() - gaps.keys()
         self._copies |= {(question.peer, n) for n in same if any(ours.digests[n].gradient)}
         by_cause: dict[Cause, list[str]] = defaultdict(list)
         for name in [name for name in ours.digests if name in gaps]:
-            cause, _ = self._first_gap.setdefault(name, (gaps[name], question))
+            cause, *_ = self._first_gap.setdefault(name, (gaps[name], question, theirs))
             # Without a wrapper, ranks may share out the gradients and still gather the weights.
             has_drifted = gaps[name] == "weights" or question.weights[name] in self._shared
             if has_drifted and self._should_agree(name, question, theirs):
@@ -272,11 +273,12 @@ class Unsynced(LoopRule):
         ours, other = question.view.digests[name].gradient, theirs.digests[name].gradient
         has_shards = any(distributed.is_sharded(t) for _, t in alive(self.run.parameters))
         gradients_agree = any(ours) and _agree(ours, other)
-        were_same = self._began_alike[question.peer] or (question.peer, name) in self._copies
+        were_same = self._began_alike[question.peer, frozenset(question.view.digests)]
+        were_same |= (question.peer, name) in self._copies
         return bool(self._group or has_shards or gradients_agree or were_same)
 
     def _report(self, cause: Cause, differing: list[str], theirs: _View, *, is_alone: bool) -> None:
-        first = self._first_gap[differing[0]][1]
+        _, first, then = self._first_gap[differing[0]]
         edited = first.edited.get(cause)
         # Where the ranks have found the cause together, drifting apart is only its effect.
         if self.run.findings.covers(differing, {self.name}) or self.run.coverage.disproved(
@@ -285,7 +287,8 @@ class Unsynced(LoopRule):
             return
         if edited is None and cause in theirs.edited:
             return  # The rank that made the edit knows its line.
-        if edited is not None and edited.line != theirs.edited.get(cause):
+        is_scaled_apart = cause == "gradients" and first.view.factor != then.factor
+        if edited is not None and (is_scaled_apart or edited.line != theirs.edited.get(cause)):
             where = edited
         elif cause == "gradients" and self._group:
             forward = self._forward(first.weights[differing[0]])

@@ -131,9 +131,10 @@ class GradientAccount:
     ) -> None:
         # The user's code may hold a gradient from before the inspection began.
         may_hold_more = any(self.parameter in d.reaches and d not in self.passes for d in unseen)
+        is_clipping = mark.site is not None and mark.site.calls("torch.nn.utils.clip_grad")
         if self.set_aside and after is not None and not (self.passes and change.has_formula):
             self._combine(mark, after, weight)
-        elif self.passes and not may_hold_more:
+        elif (self.passes and not may_hold_more) or (self.assigned and is_clipping):
             self.edits.append(self.edit(mark, change))
         elif not (self.is_spent and change.has_formula):
             self.assigned = self.assigned or (mark, change)

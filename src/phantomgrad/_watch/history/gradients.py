@@ -213,6 +213,8 @@ class GradientHistory:
                 edit = account.edit(mark, change)
                 # A transform has made this gradient, as it did in a step that was recorded.
                 is_known = self.has_unseen_source and parameter in self._combined
+                # DDP gives the other ranks' gradient to a weight that this rank has not used.
+                is_known |= any(done.is_reducing for done in passes)
                 if account.passes and not mark.during and not self._unseen:
                     edits.append(edit)
                 elif not (self._collectives.are_seen or self._unseen or is_known):
