@@ -199,20 +199,56 @@ def test_an_installed_command_is_run_like_a_script(tmp_path):
     assert (result.status, result.out.split()[0]) == (11, "pytest")
 
 
-def test_a_forked_worker_knows_the_optimizer_that_it_inherits(tmp_path):
+def test_a_forked_worker_knows_its_optimizer_and_is_a_step_only_if_it_trains(tmp_path):
     ending = """
-        def work():
-            for _ in range(3):
+        def work(steps):
+            for _ in range(steps):
                 step(torch.ones(2, 4))
+            torch.ones(2).add_(1)
 
-        worker = torch.multiprocessing.get_context("fork").Process(target=work)
-        worker.start()
-        worker.join()
+        if __name__ == "__main__":
+            for steps in (3, 0, 0):
+                forking = torch.multiprocessing.get_context("fork")
+                worker = forking.Process(target=work, args=[steps])
+                worker.start()
+                worker.join()
     """
     write(tmp_path, LOOP, ending)
     result = run(tmp_path, "train.py")
     assert (result.status, result.report["unchecked"]) == (0, []), result.err
     assert result.report["timeline"]["watched"] == 3
+
+
+def test_a_recorded_step_pickles_warns_and_frees_as_it_does_under_python(tmp_path):
+    ending = """
+        import copy, gc, pickle, warnings, weakref
+
+        if __name__ == "__main__":
+            print(gc.isenabled(), sys.getprofile(), sys.gettrace(), len(warnings.filters))
+            for _ in range(4):
+                warnings.warn("only once")
+                float(model(torch.ones(4)))
+                step(torch.ones(2, 4))
+            wrapped = [torch.Tensor.numpy, torch.Tensor.tolist, torch.nn.Parameter.detach]
+            wrapped += [torch.frombuffer, torch.nn.utils.clip_grad_norm_, torch.nn.Module.train]
+            wrapped += [torch.distributed.destroy_process_group]
+            print([f.__name__ for f in pickle.loads(pickle.dumps(wrapped))])
+            print(type(pickle.loads(pickle.dumps(optimizer))), type(copy.deepcopy(optimizer)))
+            options = {"multiprocessing_context": "spawn", "collate_fn": torch.Tensor.numpy}
+            print(*torch.utils.data.DataLoader(torch.ones(1, 2), None, num_workers=1, **options))
+            weight = weakref.ref(model.weight)
+            gradient = weakref.ref(model.weight.grad)
+            del model, optimizer
+            gc.collect()
+            print(weight(), gradient())
+    """
+    write(tmp_path, LOOP, ending)
+    ours, plain = run(tmp_path, "--every", "1", "train.py"), python(tmp_path, "train.py")
+    assert (ours.status, ours.out) == (plain.status, plain.out), ours.err
+    assert plain.out.endswith("None None\n")
+    assert plain.err.count("UserWarning") == 2
+    assert ours.err.startswith(plain.err)
+    assert ours.err.count("UserWarning") == 2
 
 
 def test_a_killed_script_leaves_its_findings_and_says_what_is_missing(tmp_path):

@@ -129,7 +129,10 @@ class _Slot:
 
     def _picklable(self, wrapper: types.FunctionType, real: Any) -> Any:
         if inspect.isfunction(real):
-            return wrapper  # `functools.wraps` has given it the name that pickle looks it up by.
+            # Pickle looks it up by its name, and a module may only have imported the original.
+            if isinstance(self.owner, types.ModuleType):
+                wrapper.__module__ = self.owner.__name__
+            return wrapper
         is_method = isinstance(self.owner, type)
         stand_in = (_BuiltinMethod if is_method else _Builtin)(wrapper)
         functools.update_wrapper(stand_in, real)

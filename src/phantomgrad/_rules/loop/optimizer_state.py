@@ -53,10 +53,10 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
-from torch.optim import Optimizer
 
 from phantomgrad._frames import Trace, capture, locate
 from phantomgrad._report.model import Finding
@@ -75,6 +75,8 @@ _FIRST_STEPS = 3
 """The state of every weight is sampled in these steps, and later only that of a few."""
 _MOST_TRACES = 32
 """How many steps are traced for the line of a write to come round again."""
+_MANY_TENSORS, _RECOUNT_EVERY = 64, 16
+"""In a state of that many tensors, writes are counted at every 16th quiet step, for all 16."""
 _UNSAMPLED = "an optimizer's state was written between two steps, where no sample had been taken"
 _is_tensor = Tensor.__instancecheck__
 
@@ -90,6 +92,10 @@ class _Left:
     """The weights whose state is sampled at every step."""
     aliased: set[TrackedParameter] = field(default_factory=set)
     """The weights whose state shares memory with their gradient."""
+    watched_versions: dict[int, int] = field(default_factory=dict)
+    per_step: dict[int, int] = field(default_factory=dict)
+    """How often a step writes each tensor, if that is known and `versions` may fall behind."""
+    steps_behind: int = 0
 
 
 class OptimizerState(LoopRule):
@@ -101,6 +107,7 @@ class OptimizerState(LoopRule):
         self._writers: WeakKeyDictionary[UntypedStorage, Trace] = WeakKeyDictionary()
         """For the memory of suspect state, the line that has written to it since the last step."""
         self._traces, self._is_searching = 0, False
+        self._before: dict[int, int] = {}
 
     @handles(OptimizerLoaded)
     def forget(self, event: OptimizerLoaded) -> None:
@@ -117,7 +124,16 @@ class OptimizerState(LoopRule):
         step, writers, self._writers = event.step, self._writers, WeakKeyDictionary()
         if step.evaluations > 1 or (left := self._left.get(step.tracked)) is None:
             return
-        if step.inspection is None and _versions(step.optimizer) == left.versions:
+        may_put_off = step.inspection is None and left.steps_behind < _RECOUNT_EVERY
+        if may_put_off and left.per_step and _watched(step, left) == left.watched_versions:
+            left.steps_behind += 1
+            return
+        self._before = now = _versions(step.optimizer.state.values())
+        for key, writes in left.per_step.items() if left.steps_behind else ():
+            left.versions[key] += writes * left.steps_behind
+        left.versions |= left.watched_versions
+        left.steps_behind = 0
+        if step.inspection is None and now == left.versions:
             return
         pairs, lines, touched = {}, [], []
         for parameter, tensor in alive(step.parameters):
@@ -148,7 +164,17 @@ class OptimizerState(LoopRule):
             stateful = (p for p, t in alive(step.parameters) if step.optimizer.state.get(t))
             left.watched += itertools.islice(stateful, step.inspection is not None)
         is_early = step.inspection is not None and step.tracked.steps < _FIRST_STEPS
-        left.versions, left.samples = _versions(step.optimizer), {}
+        left.watched_versions, left.samples = _watched(step, left), {}
+        if not left.steps_behind:
+            before, self._before = self._before, {}
+            left.versions = now = _versions(step.optimizer.state.values())
+            is_regular = (
+                len(now) >= _MANY_TENSORS
+                and step.tracked.has_formula
+                and before.keys() == now.keys()
+                and all(gradient_of(tensor) is not None for _, tensor in alive(step.parameters))
+            )
+            left.per_step = {key: now[key] - before[key] for key in now} if is_regular else {}
         for parameter, tensor in alive(step.parameters if is_early else left.watched):
             state = _own_state(step, tensor)
             left.samples[parameter] = glance(state)
@@ -218,9 +244,13 @@ def _own_state(step: OptimizerStep, weight: Tensor) -> dict[str, Tensor]:
     return {key: t for key, t in state if key in plain_step.STATE_KEYS or not step.tracked.by_torch}
 
 
-def _versions(optimizer: Optimizer) -> dict[int, int]:
-    # This runs twice at every step, so it makes no Python call for each tensor.
-    states = filter(dict.__instancecheck__, optimizer.state.values())
+def _watched(step: OptimizerStep, left: _Left) -> dict[int, int]:
+    return _versions([step.optimizer.state.get(tensor) for _, tensor in alive(left.watched)])
+
+
+def _versions(states: Iterable[Any]) -> dict[int, int]:
+    # This can run twice at every step, so it makes no Python call for each tensor.
+    states = filter(dict.__instancecheck__, states)
     tensors = list(filter(_is_tensor, itertools.chain.from_iterable(map(dict.values, states))))
     return dict(zip(map(id, tensors), map(version_of, tensors), strict=True))
 
