@@ -42,7 +42,8 @@ def test_cell_runs_in_the_notebook_and_gives_its_report(shell, capsys):
 
 
 def test_cell_that_fails_still_shows_what_was_found(shell, capsys):
-    result = run(shell, PHANTOM, last="raise KeyError")
+    result = run(shell, PHANTOM, "found", last="raise KeyError")
+    assert [finding.rule for finding in shell.user_ns["found"].findings] == ["rounding"]
     assert isinstance(result.error_in_exec, KeyError)
     assert "Found 1 error" in capsys.readouterr().out
 

@@ -42,6 +42,11 @@ def test_unwatched():
     train(phantom)
 
 
+@pytest.mark.phantomgrad(alow="baseline")
+def test_misspelt():
+    train(phantom)
+
+
 def test_own_failure():
     train(torch.square)
     raise KeyError("its own")
@@ -74,7 +79,9 @@ def test_only_the_test_with_a_finding_fails_until_it_is_accepted(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     (tmp_path / "test_it.py").write_text(TESTS)
     output, failed = run_pytest(tmp_path, "--phantomgrad", "-n1", "--phantomgrad-json=r.json")
-    assert sorted(failed) == ["test_own_failure", "test_phantom"]
+    assert sorted(failed) == ["test_misspelt", "test_own_failure", "test_phantom"]
+    assert failed["test_misspelt"].endswith("only the keywords watch, allow, strict, every.")
+    assert "Captured stderr" not in output
     assert "error[rounding]" in failed["test_phantom"]
     assert "KeyError" in failed["test_own_failure"]
     assert "3 tests trained. Found 1 error." in output
@@ -82,7 +89,7 @@ def test_only_the_test_with_a_finding_fails_until_it_is_accepted(tmp_path, monke
     assert found["subjects"] == ["test_it.py::test_phantom"]
 
     assert command("accept", "r.json", "--reason", "meant").exit_code == 0
-    assert sorted(run_pytest(tmp_path, "--phantomgrad")[1]) == ["test_own_failure"]
+    assert sorted(run_pytest(tmp_path, "--phantomgrad")[1]) == ["test_misspelt", "test_own_failure"]
 
 
 def test_plugin_loads_nothing_when_it_is_off(tmp_path):

@@ -20,6 +20,7 @@ from phantomgrad._report.model import Report
 @magics_class
 class PhantomgradMagics(Magics):
     @magic_arguments()
+    @argument("name", nargs="?", help="A variable to keep the report in.")
     @argument("--allow", action="append", default=[], metavar="NAME", help="Accept a technique.")
     @argument("--every", type=int, metavar="N", help="Audit every Nth step in full.")
     @argument("--stop", action="store_true", help="Raise at the first error.")
@@ -27,8 +28,10 @@ class PhantomgradMagics(Magics):
     @argument("--config", metavar="FILE", help="Read settings here.")
     @cell_magic
     def phantomgrad(self, line: str, cell: str) -> Report:
-        """Run the cell under `phantomgrad.watch`. The cell's result, `_`, is the report."""
+        """Run the cell under `phantomgrad.watch`. The cell's result is the report."""
         options = vars(parse_argstring(self.phantomgrad, line))
+        if (name := options.pop("name")) is not None and not name.isidentifier():
+            raise UsageError(f"{name!r} cannot be the name of a variable for the report.")
         try:
             watcher = phantomgrad.watch(**options)
         except InputError as error:
@@ -41,6 +44,9 @@ class PhantomgradMagics(Magics):
             if not watcher.report.is_empty:
                 display(watcher.report)
             raise
+        finally:
+            if name:
+                self.shell.user_ns[name] = watcher.report
         if value is not None:
             display(value)
         return watcher.report

@@ -1,23 +1,21 @@
 """The hooks behind `pytest --phantomgrad`."""
 
-import contextlib
 import json
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pytest
 
-import phantomgrad
 from phantomgrad import _files, _settings
 from phantomgrad._errors import InputError
+from phantomgrad._options import Options
 from phantomgrad._report import merge, source, stored, wording
 from phantomgrad._report.model import Report
+from phantomgrad._watch.watcher import Watcher
 
-if TYPE_CHECKING:
-    from phantomgrad._watch.watcher import Watcher
-
+_MARKER = {"watch": True, "allow": (), "strict": False, "every": None}
 _WATCHED = pytest.StashKey[Report]()
 
 
@@ -25,7 +23,7 @@ class Plugin:
     """Under pytest-xdist, workers watch, and the reports travel with pytest's own."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._folder, self._root = config.invocation_params.dir, source.repository()
+        self._root = source.repository()
         settings = _settings.load(allow=config.option.phantomgrad_allow)
         self._settings = replace(
             settings, strict=settings.strict or config.option.phantomgrad_strict
@@ -33,7 +31,7 @@ class Plugin:
         self._reports: list[Report] = []
         self._json: Path | None = None
         if config.option.phantomgrad_json and not hasattr(config, "workerinput"):
-            self._json = self._folder / config.option.phantomgrad_json
+            self._json = config.invocation_params.dir / config.option.phantomgrad_json
             if self._json.suffix != ".json" and self._json.is_file():
                 raise InputError(
                     f"--phantomgrad-json would overwrite {self._json}. Name a .json file."
@@ -42,9 +40,10 @@ class Plugin:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        # The marker nearest to the test comes first, and overrules those of its class and module.
-        marks = [*item.iter_markers("phantomgrad")][::-1]
-        watcher = self._watcher(**{k: v for mark in marks for k, v in mark.kwargs.items()})
+        try:
+            watcher = self._watcher(item)
+        except InputError as error:
+            raise pytest.fail.Exception(f"@pytest.mark.phantomgrad: {error}", False) from None
         if watcher is None:
             return (yield)
         try:
@@ -58,22 +57,20 @@ class Plugin:
             pytest.fail(str(report), pytrace=False)
         return None
 
-    def _watcher(
-        self,
-        *,
-        watch: bool = True,
-        allow: Iterable[str] = (),
-        strict: bool = False,
-        every: int | None = None,
-    ) -> "Watcher | None":
-        if not watch:
+    def _watcher(self, item: pytest.Item) -> Watcher | None:
+        options: dict[str, Any] = dict(_MARKER)
+        # The marker nearest to the test overrules those of its class and module.
+        for mark in [*item.iter_markers("phantomgrad")][::-1]:
+            if mark.args or mark.kwargs.keys() - _MARKER.keys():
+                raise InputError(f"it takes only the keywords {', '.join(_MARKER)}.")
+            options |= mark.kwargs
+        if not options["watch"]:
             return None
-        allow = [*self._settings.allow, *([allow] if isinstance(allow, str) else allow)]
-        # A fixture may have moved to a folder with other settings, or with none.
-        with contextlib.chdir(self._folder):
-            return phantomgrad.watch(
-                allow=allow, strict=strict or self._settings.strict, every=every
-            )
+        settings = replace(
+            _settings.allowing(self._settings, options["allow"]),
+            strict=options["strict"] or self._settings.strict,
+        )
+        return Watcher(None, Options(every=options["every"]), settings, is_quiet=True)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

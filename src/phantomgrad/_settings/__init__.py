@@ -2,6 +2,6 @@
 
 from phantomgrad._settings.acceptance import FAIL_LEVELS, Settings
 from phantomgrad._settings.entry import AcceptEntry
-from phantomgrad._settings.pyproject import load
+from phantomgrad._settings.pyproject import allowing, load
 
-__all__ = ["FAIL_LEVELS", "AcceptEntry", "Settings", "load"]
+__all__ = ["FAIL_LEVELS", "AcceptEntry", "Settings", "allowing", "load"]

@@ -29,7 +29,12 @@ def load(config: _files.StrPath | None = None, *, allow: Iterable[str] = ()) -> 
     """
     path = _nearest() if config is None else Path(config)
     settings = parse(read(path), path, is_chosen=config is not None) if path else Settings()
-    return dataclasses.replace(settings, allow=_techniques(allow, already=settings.allow))
+    return allowing(settings, allow)
+
+
+def allowing(settings: Settings, names: Iterable[str]) -> Settings:
+    """The settings with more techniques allowed. Raises `InputError` for an unknown one."""
+    return dataclasses.replace(settings, allow=_techniques(names, already=settings.allow))
 
 
 def read(path: Path) -> str:

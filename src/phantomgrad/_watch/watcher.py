@@ -29,12 +29,17 @@ class Watcher:
     """What `watch` returns. Its `report` may be read during the loop and after it."""
 
     def __init__(
-        self, model: "_audit.Model | None", options: Options, settings: _settings.Settings
+        self,
+        model: "_audit.Model | None",
+        options: Options,
+        settings: _settings.Settings,
+        *,
+        is_quiet: bool = False,
     ) -> None:
         # A watch must not be what keeps a model alive.
         self._module = weakref.ref(model) if isinstance(model, Module) else lambda: None
         self._named = {} if isinstance(model, Module) else _named(model)
-        self._options, self._settings = options, settings
+        self._options, self._settings, self._is_quiet = options, settings, is_quiet
         self._monitor: Monitor | None = None
         self._outer: Monitor | None = None
         self._report = merge([])
@@ -54,7 +59,8 @@ class Watcher:
         if self._outer is not None:
             self._outer.suspend()
         # Under `phantomgrad run` the command prints the findings, once.
-        monitor = Monitor(self._options, self._settings, _ignore if self._outer else _announce)
+        announce = _ignore if self._outer or self._is_quiet else _announce
+        monitor = Monitor(self._options, self._settings, announce)
         if (module := self._module()) is not None:
             monitor.run.parameters.note_model(module)
         named = self._named if module is None else _named(module)
