@@ -13,7 +13,7 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from phantomgrad._torch.dynamo import uncompiled
+from phantomgrad._torch.dynamo import hide_modes_again, uncompiled
 
 Op = Callable[..., Any]
 Handler = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -70,6 +70,7 @@ class Mode(TorchDispatchMode):
         """Go below every other mode, since those leave the stack by taking whatever is on top."""
         with _lifted(above=None):
             TorchDispatchMode.__enter__(self)
+        hide_modes_again()
 
     def inside(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """From the handler: run an operation on a subclass, and see the ones that it comes to."""

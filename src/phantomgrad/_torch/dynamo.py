@@ -114,11 +114,21 @@ def _hiding_modes_from_guards() -> Iterator[None]:
         _enable_modes(callback is None)
         return switch(callback)
 
+    vars(switch_both)["hides_modes"] = True
     module._maybe_set_eval_frame = switch_both
     try:
         yield
     finally:
         module._maybe_set_eval_frame = switch
+
+
+def hide_modes_again() -> None:
+    """Call after work at a graph break that may have switched modes on, as installing one does."""
+    if _GUARDS_SEE_MODES and any(_compiled_frames()):
+        from torch._dynamo import eval_frame as module
+
+        if hasattr(module._maybe_set_eval_frame, "hides_modes"):
+            _enable_modes(False)
 
 
 @contextlib.contextmanager

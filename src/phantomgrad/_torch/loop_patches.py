@@ -31,7 +31,7 @@ from torch.utils.hooks import BackwardHook
 from phantomgrad._frames import capture, is_auditor_file, is_user_file
 from phantomgrad._torch import loop_events as events
 from phantomgrad._torch import loop_nodes, plain_grad
-from phantomgrad._torch.dynamo import expose_optimizer_hooks, uncompiled
+from phantomgrad._torch.dynamo import expose_optimizer_hooks, hide_modes_again, uncompiled
 from phantomgrad._torch.loop_events import Access, AccessFilter, Listener
 from phantomgrad._torch.patches import Patch, PatchSet
 
@@ -110,7 +110,9 @@ def _around(owner: object, name: str, handle: Callable[..., Any]) -> Patch:
             if is_compiling() or _listener is None:
                 return real(*args, **kwargs)
             run = functools.partial(real, *args, **kwargs)
-            return handle(_listener, sys._getframe(1), run, *args, **kwargs)
+            result = handle(_listener, sys._getframe(1), run, *args, **kwargs)
+            hide_modes_again()
+            return result
 
         return wrapper
 
