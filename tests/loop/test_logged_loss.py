@@ -102,6 +102,17 @@ def loop_and_framework_both_divide(faulty):
 
 
 @fault("log-mismatch", "0.weight")
+def framework_that_runs_the_last_microbatch_from_another_line(faulty):
+    def each(loss, place, _total):
+        loss = loss / 3 if faulty else loss  # culprit
+        if place < 2:
+            return (loss / 3).backward()
+        return (loss / 3).backward()
+
+    return accumulate(each)
+
+
+@fault("log-mismatch", "0.weight")
 def share_of_the_whole_step_divided_again(faulty):
     optimizer = sgd(model := mlp())
     for _ in range(4):

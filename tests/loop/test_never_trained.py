@@ -112,8 +112,22 @@ def threshold_that_only_selects_data(faulty):
     return with_knobs(gate, torch.zeros(8))
 
 
+@fault("no-gradient", "auxiliary.weight")
+def auxiliary_loss_that_is_only_logged(faulty):
+    model = nn.ModuleDict({"body": mlp(), "auxiliary": nn.Linear(3, 3)})
+    optimizer = adam(model)
+    for x, y in batches(5):
+        optimizer.zero_grad()
+        task = F.cross_entropy(logits := model.body(x), y)
+        auxiliary = F.cross_entropy(model.auxiliary(logits), y)
+        (task if faulty else task + auxiliary).backward()  # culprit
+        optimizer.step()
+        auxiliary.item()
+    return model
+
+
 @pytest.mark.parametrize(
-    "use", [lambda x, _, a: x + 0 * a.sum(), lambda x, _, a: (a.argmax(), x)[1]]
+    "use", [lambda x, _, a: x + 0 * a.sum(), lambda x, _, a: (a.argmax(), a.norm().item(), x)[2]]
 )
 def test_a_weight_that_is_left_out_on_purpose_is_a_note(use):
     report = watched(with_knobs, use, torch.ones(8))

@@ -134,7 +134,8 @@ def divided_twice(run: Run, window: Sequence[BackwardPass], root: Sum) -> Findin
     """`root` is the loss of the first of these microbatches."""
     size, means = len(window), uneven_accumulation.means_of(window)
     # The mean of as many terms as there are microbatches has that divisor for its own reason.
-    if len(means) < size or len(root.addends) == size:
+    weights = [abs(addend.weight) for addend in root.addends]
+    if len(means) < size or (len(weights) == size and _are_equal(weights)):
         return None
     done, first, job, lines = window[0], means[0], run.membership, divisions(root, size)
     if done.main_term and done.main_term.is_sum and first.count == size:

@@ -6,7 +6,8 @@ For as long as the run has lasted, a parameter's gradient has been None or exact
 
 - gradient arrives at an operation above it, and none gets through: a clamp, a rounding, a dead
   ReLU, a saturated sigmoid, a softmax over one element, or a product of two zeros;
-- the loss depends on it only through a comparison or an index, such as an `argmax`; or
+- the loss depends on it only through a comparison or an index, such as an `argmax`;
+- a loss that is computed with it is logged, and is never given to `backward`; or
 - the forward pass reaches into its module for another weight, and never calls the module. That is
   what attention does to an adapter on its output projection.
 
@@ -67,7 +68,13 @@ from phantomgrad._rules.loop._cuts import Cuts
 from phantomgrad._torch.loop_nodes import LEAF, gradient_of, number_of
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch import names, snapshots
-from phantomgrad._watch.events import BeforeBackward, BeforeStep, Operation, RecordedForward
+from phantomgrad._watch.events import (
+    BeforeBackward,
+    BeforeStep,
+    Operation,
+    RecordedForward,
+    TensorRead,
+)
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Priority, Run, handles
 
@@ -127,6 +134,15 @@ _COMPARED = _Obstacle(
 )
 
 
+_ONLY_LOGGED = _Obstacle(
+    (),
+    "a loss of these parameters is logged, and nothing ever trains them",
+    "this does not include that loss",
+    "add it to the loss that is differentiated, or compute it under `torch.no_grad()`",
+)
+_LAYERS = frozenset({"Mm", "Addmm", "Bmm", "Mv", "Convolution"})
+
+
 @dataclass
 class _Idle:
     """A parameter that has had no gradient in any inspected step."""
@@ -144,11 +160,26 @@ class NoGradient(LoopRule):
         self._fed: WeakSet[TrackedParameter] = WeakSet()
         self._idle: WeakKeyDictionary[TrackedParameter, _Idle] = WeakKeyDictionary()
         self._reported: dict[_Obstacle | Trace, list[TrackedParameter]] = {}
+        self._unreached: list[TrackedParameter] = []
         self._cuts = Cuts(())
+        self._backward: Trace = ()
+        """Where the last inspected step called backward."""
 
     @handles(Operation)
     def follow(self, event: Operation) -> None:
         self._cuts.observe(event)
+
+    @handles(TensorRead)
+    def note_log(self, event: TensorRead) -> None:
+        if not self._unreached or event.tensor.numel() != 1 or event.tensor.grad_fn is None:
+            return
+        nodes = graphs.beneath(event.tensor.grad_fn)
+        # A weight's norm is logged too, but no data has gone through a layer for that.
+        if not _LAYERS.isdisjoint(map(graphs.operation, nodes)):
+            leaves = {self.run.parameters.find(id(n.variable)) for n in nodes if type(n) is LEAF}
+            for parameter in leaves.intersection(self._unreached):
+                if parameter and (idle := self._idle.get(parameter)):
+                    idle.cause = idle.cause or replace(_ONLY_LOGGED, trace=self._backward)
 
     @handles(BeforeStep)
     def count_steps(self, event: BeforeStep) -> None:
@@ -170,8 +201,10 @@ class NoGradient(LoopRule):
                 self._idle.setdefault(parameter, _Idle()).steps += 1
         if any(not idle.is_examined and idle.steps > 1 for idle in self._idle.values()):
             self.run.request_audit(self.name, Priority.ORDINARY)
+        self._backward = step.applied[-1].site.trace
         unexamined = [p for p, idle in self._idle.items() if not idle.is_examined]
-        self._cuts = Cuts(p for p in unexamined if p not in step.applied[-1].reaches)
+        self._unreached = [p for p in unexamined if not any(p in d.reaches for d in step.applied)]
+        self._cuts = Cuts(self._unreached)
         self._report()
 
     @handles(BeforeBackward)

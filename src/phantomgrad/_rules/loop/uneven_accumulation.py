@@ -50,6 +50,7 @@ from dataclasses import dataclass, replace
 
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
+from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import BackwardPass, BeforeStep
 from phantomgrad._watch.rule import Link, LoopRule, handles
 
@@ -153,8 +154,17 @@ def finding(
 def microbatches(applied: Sequence[BackwardPass]) -> list[list[BackwardPass]]:
     """Passes that are parts of one batch, and not different losses that are meant to be added."""
     read = [done for done in applied if done.terms and done.accumulates]
-    shares = [done.main_term.coefficient * len(read) for done in read if done.main_term]
-    is_split = all(math.isclose(share, 1, rel_tol=1e-3) for share in shares)
+    shares = [
+        done.main_term.coefficient * len(read) / snapshots.factor(done.scale)
+        for done in read
+        if done.main_term
+    ]
+    # A framework may call backward from several lines. The division shows that they belong
+    # together, also where it has been done twice.
+    is_split = any(
+        all(math.isclose(share, whole, rel_tol=1e-3) for share in shares)
+        for whole in (1, 1 / max(len(read), 1))
+    )
     groups: dict[Hashable, list[BackwardPass]] = defaultdict(list)
     for done in read:
         trained = frozenset(parameter for parameter in done.reaches if parameter.is_trainable)
