@@ -18,7 +18,7 @@ _RESHAPES = frozenset(
 )
 _PARTS = frozenset({"Diagonal", "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Unfold"})
 _MOST_LAYOUTS = 64
-_LARGE, _TOP = 128, 16
+_LARGE, _TOP = 128, 8
 _WALKS_TO_TRUST, _WALK_EVERY = 8, 16
 _variable = operator.attrgetter("variable")
 

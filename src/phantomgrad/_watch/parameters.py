@@ -16,7 +16,7 @@ from phantomgrad._frames import Trace
 from phantomgrad._torch import plain_step
 from phantomgrad._torch.loop_nodes import gradient_of
 
-_requires_grad = operator.attrgetter("requires_grad")
+_requires_grad, _params = operator.attrgetter("requires_grad"), operator.itemgetter("params")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -121,7 +121,7 @@ class TrackedOptimizer:
         """All that its groups hold, frozen or not."""
         optimizer = self.optimizer()
         groups = () if optimizer is None else optimizer.param_groups
-        return [tensor for group in groups for tensor in group["params"]]
+        return list(itertools.chain.from_iterable(map(_params, groups)))
 
     def refresh(self, tracked: Parameters) -> bool:
         """Bring `parameters` up to date. True if tensors were added, removed, frozen or thawed."""

@@ -34,7 +34,7 @@ class Passes:
         self.audited: list[int] = []
         """The steps with a pass whose audit ran to its end."""
         self._has_unapplied_audit = False
-        self._before_step = self._inner_use = 0
+        self._before_step, self._inner_use = 0, 1
         self._running: tuple[BackwardPass, Graph, contextlib.ExitStack] | None = None
         self._walker = GraphWalker(run.parameters)
         self._layouts: WeakSet[Layout] = WeakSet()

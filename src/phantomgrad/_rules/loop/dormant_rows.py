@@ -96,10 +96,15 @@ class DormantRows(LoopRule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._tables: WeakKeyDictionary[TrackedParameter, _Table] = WeakKeyDictionary()
+        self._is_at_stake = False
+        """Whether anything could move dormant rows. Until then, the lookups of a large graph are
+        noted only in the steps that walk it anyway."""
 
     @handles(BeforeBackward)
     def note_lookups(self, event: BeforeBackward) -> None:
-        if not (lookups := event.graph.of_operation(*_LOOKUPS, at_every_step=True)):
+        if not (event.graph.is_walked or self._is_at_stake):
+            return
+        if not (lookups := event.graph.of_operation(*_LOOKUPS, at_every_step=self._is_at_stake)):
             return
         with unseen():
             for node in lookups:
@@ -134,6 +139,7 @@ class DormantRows(LoopRule):
         fed = [term for term in terms if any(graphs.operation(n) in _LOOKUPS for n in term)]
         for node, parameter in others if tops else ():
             if not any(node in term for term in fed):
+                self._is_at_stake = True
                 leaf, table = event.graph.leaves[parameter], self._tables[parameter]
                 index = [child for child, _ in node.next_functions].index(leaf)
                 table.site = self.run.site_of_node(number_of(node)) or table.site
@@ -147,6 +153,7 @@ class DormantRows(LoopRule):
             table = self._tables[parameter]
             if parameter not in step.parameters or (used := table.used) is None:
                 continue
+            self._is_at_stake |= not step.tracked.by_torch
             pushed, outward, table.pushed, table.outward = table.pushed, table.outward, None, None
             with unseen():
                 if pushed is not None and outward is not None:
@@ -216,7 +223,7 @@ class DormantRows(LoopRule):
                 why="a term that no lookup feeds pushes them, and spares the rows in use"
                 if by_term
                 else "weight decay and momentum only take such rows towards zero",
-                proof=f"{len(moved):,} of the {count(dormant, 'row')} that no step has looked up "
+                proof=f"{len(moved):,} of the {count(dormant, 'row')} that were not seen in use "
                 f"moved, in {_SIGHTINGS} of the steps looked at",
                 help="find out what keeps state in these rows, or check the indices for an offset",
                 affected=(replace(run.affected(parameter), count=len(moved) * width, box=box),),

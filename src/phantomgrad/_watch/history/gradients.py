@@ -238,5 +238,5 @@ class GradientHistory:
 
 
 def _first_use(done: BackwardPass, optimizer: TrackedOptimizer) -> int:
-    moved = filter(optimizer.parameters.__contains__, done.reaches)
-    return min(map(done.reaches.__getitem__, moved), default=0)
+    uses = filter(None, map(done.reaches.get, optimizer.parameters))
+    return min(uses, default=0)
