@@ -19,7 +19,7 @@ from phantomgrad._report.model import Location, Report
 from phantomgrad._tape.model import Tape
 from phantomgrad._torch.dispatch import Op, OpInfo
 from phantomgrad._torch.loop_events import BackwardCall
-from phantomgrad._watch.graph import Graph, Layout
+from phantomgrad._watch.graph import Graph, GraphLayout
 from phantomgrad._watch.loss_terms import ReducedTerm
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
 from phantomgrad._watch.sites import CallSite
@@ -35,7 +35,7 @@ class BackwardPass:
     place: int
     """How many passes came before it in its step."""
     site: CallSite
-    layout: Layout
+    layout: GraphLayout
     reaches: Mapping[TrackedParameter, int]
     """What it gives a gradient to, with numbers that say in which order forward used them."""
     accumulates: bool

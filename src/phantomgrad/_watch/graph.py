@@ -63,7 +63,7 @@ def beneath(*tops: Node) -> list[Node]:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class GraphLayout:
     """What graphs of the same operations on the same parameters share. It holds no node."""
 
     places: dict[str, list[int]]
@@ -95,7 +95,7 @@ class Layout:
 class Graph:
     """The nodes behind a loss. Holding this holds them, so it must not outlive its pass."""
 
-    layout: Layout
+    layout: GraphLayout
     is_walked: bool
     """False in some quiet steps, in which only `at` and `of_operation` are cheap."""
     _found: list[Node] | dict[int, Node]
@@ -135,7 +135,7 @@ class Graph:
 class _Habit:
     """The graphs that have ended a given number of nodes after the graph before."""
 
-    layout: Layout
+    layout: GraphLayout
     passes: int = 0
     """How many in a row have had this layout, less a penalty if an earlier one had another."""
 
@@ -150,7 +150,7 @@ class GraphWalker:
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
-        self._layouts: dict[int, tuple[list[int], list[TrackedParameter | None], Layout]] = {}
+        self._layouts: dict[int, tuple[list[int], list[TrackedParameter | None], GraphLayout]] = {}
         self._habits: dict[int, _Habit] = {}
         self._last_number = 0
 
@@ -178,7 +178,7 @@ class GraphWalker:
             self._habits[made] = _Habit(graph.layout)
         return graph
 
-    def _follow(self, top: Node, layout: Layout) -> dict[int, Node] | None:
+    def _follow(self, top: Node, layout: GraphLayout) -> dict[int, Node] | None:
         """The nodes that were asked for, if they are all where the layout has them."""
         found: dict[int, Node] = {}
         for index in sorted(layout.asked.union(range(_TOP))):
@@ -233,7 +233,7 @@ def _order(nodes: list[Node]) -> dict[Node, int]:
     return order
 
 
-def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> Layout:
+def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> GraphLayout:
     places: dict[str, list[int]] = {}
     users: list[int] = []
     shapes = []
@@ -261,7 +261,7 @@ def _lay_out(nodes: list[Node], leaves: dict[Node, TrackedParameter | None]) -> 
                 shapes += [leaf.shape] if leaf.is_parameter else []
     work = Counter({name: len(at) for name, at in places.items() if name not in _RESHAPES})
     del work[LEAF.__name__]
-    return Layout(
+    return GraphLayout(
         places=places,
         users=users,
         first_uses=first_uses,

@@ -14,7 +14,7 @@ from phantomgrad._torch.loop_events import BackwardCall, LossScaled
 from phantomgrad._watch import loss_terms, names, snapshots
 from phantomgrad._watch.audits import Audits
 from phantomgrad._watch.events import AfterBackward, BackwardPass, BeforeBackward, RecordedForward
-from phantomgrad._watch.graph import Graph, GraphWalker, Layout
+from phantomgrad._watch.graph import Graph, GraphLayout, GraphWalker
 from phantomgrad._watch.guard import Guard
 from phantomgrad._watch.inspector import Inspector
 from phantomgrad._watch.parameters import TrackedParameter
@@ -37,7 +37,7 @@ class Passes:
         self._before_step, self._inner_use = 0, 1
         self._running: tuple[BackwardPass, Graph, contextlib.ExitStack] | None = None
         self._walker = GraphWalker(run.parameters)
-        self._layouts: WeakSet[Layout] = WeakSet()
+        self._layouts: WeakSet[GraphLayout] = WeakSet()
         self._reached: WeakSet[TrackedParameter] = WeakSet()
         self._has_scaler = False
 

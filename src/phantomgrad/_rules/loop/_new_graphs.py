@@ -16,7 +16,7 @@ from torch import Tensor
 from phantomgrad._torch.loop_nodes import Node, saved, unseen
 from phantomgrad._watch import snapshots
 from phantomgrad._watch.events import AfterBackward, BackwardPass, BeforeBackward, Closed, StepEnded
-from phantomgrad._watch.graph import Graph, Layout
+from phantomgrad._watch.graph import Graph, GraphLayout
 from phantomgrad._watch.rule import LoopRule, Priority, Run, handles
 
 _NEW_SHAPE = "a graph of a new shape appeared at this step, and no audit covered it"
@@ -43,7 +43,7 @@ class NewGraphs(LoopRule):
         super().__init__(run)
         self._edges: set[Hashable] = set()
         self._shapes: set[int] = set()
-        self._covered: WeakSet[Layout] = WeakSet()
+        self._covered: WeakSet[GraphLayout] = WeakSet()
         self._pending: dict[Hashable, _Pending] = {}
         self._zero_edges: dict[int, list[_Edge]] = {}
         """For each shape, the edges that every audit found without gradient."""
@@ -102,7 +102,7 @@ class NewGraphs(LoopRule):
                 del self._flows[key]
                 self._taken.append((key[1], done, snapshots.take(flow)))
 
-    def _cover(self, layout: Layout) -> None:
+    def _cover(self, layout: GraphLayout) -> None:
         self._edges |= layout.edges
         survey, self._survey = self._survey, {}
         zero = [

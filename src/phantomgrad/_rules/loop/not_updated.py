@@ -71,7 +71,7 @@ from phantomgrad._watch.events import (
     OptimizerStep,
     StepSkipped,
 )
-from phantomgrad._watch.graph import Layout
+from phantomgrad._watch.graph import GraphLayout
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -173,7 +173,7 @@ class NotUpdated(LoopRule):
         """The optimizer that last moved each parameter. None stands for the user's own code."""
         self._waits: WeakKeyDictionary[TrackedParameter, _Wait] = WeakKeyDictionary()
         self._addends: WeakSet[TrackedParameter] = WeakSet()
-        self._settled: WeakKeyDictionary[Layout, list[TrackedOptimizer]] = WeakKeyDictionary()
+        self._settled: WeakKeyDictionary[GraphLayout, list[TrackedOptimizer]] = WeakKeyDictionary()
         """Graphs whose parameters all move, for as long as these optimizers exist."""
         self._records: WeakKeyDictionary[TrackedOptimizer, _Record] = WeakKeyDictionary()
         self._generations: Counter[Trace] = Counter()

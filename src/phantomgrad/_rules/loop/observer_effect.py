@@ -51,7 +51,7 @@ from dataclasses import dataclass, field
 from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import count, some
 from phantomgrad._watch.events import AfterBackward, BackwardPass, StepEnded
-from phantomgrad._watch.graph import Layout
+from phantomgrad._watch.graph import GraphLayout
 from phantomgrad._watch.rule import Link, LoopRule, Priority, Run, handles
 
 _PLAN = (True, False, False, True, True, False, True)
@@ -74,7 +74,7 @@ class ObserverEffect(LoopRule):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._shapes: set[int] = set()
-        self._recorded: Layout | None = None
+        self._recorded: GraphLayout | None = None
         self._probe: _Probe | None = None
 
     @handles(AfterBackward)
@@ -107,7 +107,7 @@ class ObserverEffect(LoopRule):
         else:
             self.run.requests.no_audit = True
 
-    def _finding(self, unrecorded: BackwardPass, recorded: Layout) -> Finding:
+    def _finding(self, unrecorded: BackwardPass, recorded: GraphLayout) -> Finding:
         work = unrecorded.layout.work
         hidden, shown = work - recorded.work, recorded.work - work
         return Finding(
