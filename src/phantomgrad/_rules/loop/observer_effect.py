@@ -60,7 +60,7 @@ _MOST_SHAPES = 4096
 
 
 @dataclass
-class _Probe:
+class _Trial:
     """A test of whether the shape of `first` comes and goes with the recorder."""
 
     first: BackwardPass
@@ -75,7 +75,7 @@ class ObserverEffect(LoopRule):
         super().__init__(run)
         self._shapes: set[int] = set()
         self._recorded: GraphLayout | None = None
-        self._probe: _Probe | None = None
+        self._probe: _Trial | None = None
 
     @handles(AfterBackward)
     def note_shape(self, event: AfterBackward) -> None:
@@ -85,7 +85,7 @@ class ObserverEffect(LoopRule):
         if self._probe is not None:
             self._probe.is_present |= shape == self._probe.first.layout.shape
         elif done.audit is None and self._recorded and shape not in self._shapes:
-            self._probe = _Probe(done)
+            self._probe = _Trial(done)
         if len(self._shapes) < _MOST_SHAPES:
             self._shapes.add(shape)
 
