@@ -9,6 +9,9 @@ head or a penalty on the whole table. It is a finding when
 - a term that no lookup feeds pushes those rows and spares the rows in use, or
 - they have no gradient, and the optimizer's step still takes them away from zero.
 
+In a large graph, lookups are noted at every 16th step until there is such a term, or an optimizer
+that is not torch's.
+
 `phantomgrad diff` checks the same between two checkpoints, given `--text` or `--token-ids`.
 
 ## Why it matters
