@@ -232,19 +232,25 @@ class WrongBackward:
         doubts = list(self._black_box.examine(claim))
         if not doubts and (claim.call.is_kernel or _is_large(claim.call)):
             self._confirmed.add(_signature(claim.call, visit))
-        gaps, secant = {}, None
+        gaps, noisy, secant = {}, [], None
         for value, verdict in doubts:
             claimed = claim.gradients.get(value)
             if self._is_step(visit, claim, value):
                 gaps[value] = -claim.gradients[value]
             elif verdict.agrees is None:
-                self._give_up(visit.entry, "finite differences of its forward are too noisy")
+                noisy.append(value)
             elif (gap := self._black_box.measure_gap(claim, value)) is not None:
                 gaps[value] = gap
             else:
                 is_claimed = claimed is not None and claimed.any()
                 gaps[value] = claim.gradients[value] if is_claimed else noise(value.data, 0)
                 secant = verdict
+        # A quantiser's results jump as its scale moves. That is a part of the technique.
+        scales = {value: -claim.gradients[value] for value in noisy if value in claim.gradients}
+        if scales and _edited.of_backward(self._audit.tape, visit, gaps | scales):
+            gaps |= scales
+        elif noisy:
+            self._give_up(visit.entry, "finite differences of its forward are too noisy")
         if gaps:
             why = "finite differences of its forward give another slope than its backward does"
             remedy = _BUILTIN_HELP if claim.call.info.is_builtin else _CUSTOM_HELP
