@@ -15,6 +15,7 @@ from loop.loops import (
     sgd,
     source,
     train_step,
+    vanish,
     watched,
 )
 from torch import nn
@@ -675,3 +676,19 @@ def batch_split_with_a_remainder(faulty):
 @pytest.mark.parametrize("name", CASES)
 def test_fault_is_named_at_its_line_and_its_repair_is_clean(name):
     check_pair(*CASES[name])
+
+
+def test_passes_from_one_line_are_each_audited_for_their_own_optimizer():
+    def alternate(extra):
+        model = mlp()
+        optimizers = sgd(model[2]), sgd(model[0])
+        for x, y in batches(6):
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+                (loss_of(model, (x, y)) + extra(model[0].bias).sum()).backward()
+                optimizer.step()
+        return model
+
+    honest = watched(alternate, torch.square)
+    assert (honest.ok, honest.coverage["gradient"]) == (True, 1), str(honest)
+    assert [finding.rule for finding in alarms(watched(alternate, vanish))] == ["rounding"]

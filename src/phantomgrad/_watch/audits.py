@@ -134,8 +134,10 @@ class Audits:
             return None
         # The first microbatch from a line stands for the others.
         is_asked_for = self._is_exhaustive or coming.place in self.requested
-        # Two pipeline stages on one rank may have the same shape, and are not the same.
-        marks = {(coming.layout.shape, coming.site), *(p for p in coming.reaches if p.is_trainable)}
+        # Two pipeline stages on one rank may have the same shape, and are not the same. Neither are
+        # passes for two optimizers, since each is judged on the weights that its optimizer moves.
+        kind = coming.layout.shape, coming.site, len(run.optimizers.stepped)
+        marks = {kind, *(p for p in coming.reaches if p.is_trainable)}
         if not is_asked_for and marks <= self._in_this_step:
             has_all_lines = self._last_sites is not None and self._last_sites <= self._sites
             # Where collectives lie on the tape, the ranks go back through every microbatch.
