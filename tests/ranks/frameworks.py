@@ -43,13 +43,15 @@ def torchtitan(rank, fault=None):
     """Two layers of its debug model, under its own plan: tensor, sequence and loss parallelism with
     selective checkpointing and, on four ranks, FSDP2 in bfloat16."""
     from torchtitan.config import JobConfig
-    from torchtitan.distributed import ParallelDims, utils
+    from torchtitan.distributed import ParallelDims, parallel_dims, utils
     from torchtitan.models import llama3
 
+    parallel_dims.device_type = "cpu"  # It takes any machine without an accelerator for CUDA.
     size, sizes = dist.get_world_size(), vars(llama3.llama3_args["debugmodel"])
     layout = ParallelDims(1, size // 2, cp=1, tp=2, pp=1, ep=1, etp=1, world_size=size)
     model = llama3.Transformer(llama3.TransformerModelArgs(**sizes | {"n_layers": 2}))
-    model.init_weights()
+    with torch.no_grad():
+        model.init_weights()
     llama3.parallelize_llama(model, layout, JobConfig())
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
     for _, tokens in batches(2, 16, seed=rank // 2):

@@ -23,7 +23,7 @@ class Gatherer:
     def __init__(self, channel: Channel, held: Mapping[str, Sharded]) -> None:
         self._channel = channel
         self._recent: dict[str, Tensor] = {}
-        channel.answer = lambda key: held[key].shard.detach() if key in held else None
+        channel.answer = lambda key: s.shard.detach().to(s.dtype) if (s := held.get(key)) else None
 
     def whole(self, sharded: Sharded) -> Tensor:
         """The weight's elements in order, on the host."""

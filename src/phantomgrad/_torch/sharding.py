@@ -35,6 +35,8 @@ class Sharded:
     ranks: tuple[int, ...]
     shard: Tensor
     """This rank's. The weight is the ranks' shards, joined along `dim`."""
+    dtype: torch.dtype
+    """That of the gathered weight, which may be narrower than the shard's."""
     dim: int = 0
 
 
@@ -231,8 +233,9 @@ def _fsdp2_wholes() -> Iterator[tuple[Tensor, Sharded]]:
             _ranks(parameter.mesh_info.shard_process_group),
         )
         if parameter.all_gather_outputs and not dispatch.is_wrapper(shard):
-            sharded = Sharded(f"{name}{seen[name]}", ranks, shard, parameter.fsdp_placement.dim)
-            yield parameter.all_gather_outputs[0], sharded
+            whole, dim = parameter.all_gather_outputs[0], parameter.fsdp_placement.dim
+            sharded = Sharded(f"{name}{seen[name]}", ranks, shard, whole.dtype, dim)
+            yield whole, sharded
 
 
 def _fsdp2_parts(rest: dict[int, Tensor]) -> Iterator[WeightPart]:
@@ -284,7 +287,7 @@ def _fsdp1_wholes(parameter: Tensor) -> Iterator[tuple[Tensor, Sharded]]:
         ranks = _ranks(handle.process_group) if handle.uses_sharded_strategy else (dist.get_rank(),)
         if (memory := _fsdp1_memory(flat)) is not None and handle._handle_index is not None:
             key = f"{handle._handle_index} {flat._fqns[0]} {flat._unpadded_unsharded_size[0]}"
-            yield memory, Sharded(key, ranks, flat._local_shard)
+            yield memory, Sharded(key, ranks, flat._local_shard, memory.dtype)
 
 
 def fsdp1_originals(module: torch.nn.Module) -> Iterable[tuple[str, Tensor]]:
@@ -317,7 +320,7 @@ def _fsdp1_parts(rest: dict[int, Tensor], leaves: Sequence[Tensor]) -> Iterator[
 
 def _zero3_sharded(parameter: Any) -> Sharded:
     ranks = _ranks(parameter.ds_process_group)
-    return Sharded(f"zero {parameter.ds_id}", ranks, parameter.ds_tensor)
+    return Sharded(f"zero {parameter.ds_id}", ranks, parameter.ds_tensor, parameter.dtype)
 
 
 def _zero_parts(rest: dict[int, Tensor], leaves: Sequence[Any]) -> Iterator[WeightPart]:
