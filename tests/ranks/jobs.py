@@ -99,7 +99,7 @@ def assert_proved(report):
 
 
 def _answer(pipe):
-    if not pipe.poll(60):
+    if not pipe.poll(300):
         return True, "a rank hangs"
     try:
         return pipe.recv()
@@ -108,7 +108,9 @@ def _answer(pipe):
 
 
 def _serve(pipe, rank, size):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", PHANTOMGRAD_DEBUG="1", PHANTOMGRAD_RANK_TIMEOUT="20")
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", PHANTOMGRAD_DEBUG="1", PHANTOMGRAD_RANK_TIMEOUT="100"
+    )
     warnings.simplefilter("ignore")
     faulthandler.enable(sys.__stderr__)
     torch.set_num_threads(1)

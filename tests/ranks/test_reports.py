@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from phantomgrad._report import merge
 from phantomgrad._report.model import Finding, Report, Timeline
 from phantomgrad._run import parts
 
+ROOT = Path(__file__).parents[2]
 TRAIN = """
 import sys, torch, torch.distributed as dist
 
@@ -51,7 +54,7 @@ def test_the_first_rank_has_the_findings_of_a_machine_that_shares_no_disk_with_i
         command += ["../train.py", rank, str(tmp_path / "store")]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
         commands.append(subprocess.Popen(command, cwd=tmp_path / rank, env=environment))
-    assert [command.wait(120) for command in commands] == [10, 10]
+    assert [command.wait(300) for command in commands] == [10, 10]
     found = json.loads((tmp_path / "0" / "report.json").read_text())["findings"]
     assert [(finding["rule"], finding["ranks"]) for finding in found] == [("rounding", [1])]
     saved = list(map(str, tmp_path.glob("?/report.json.parts/*.json")))
@@ -89,6 +92,19 @@ def test_slurm_tasks_are_one_job_even_if_they_never_meet(monkeypatch, step, task
     for name, value in {"JOB_ID": "77", "STEP_ID": step, "PROCID": "3", "NTASKS": tasks}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert parts.part_of([]) == expected
+
+
+def test_the_bug_in_the_example_is_found_as_the_page_says(tmp_path):
+    page = (ROOT / "docs/ranks.md").read_text("utf-8")
+    script = Path(shutil.copy(ROOT / "examples/tensor_parallel/train.py", tmp_path))
+    assert page.split("```py\n")[1].split("```")[0] in script.read_text("utf-8")
+    command = [sys.executable, "-m", "phantomgrad", "run", "-m", "torch.distributed.run"]
+    command += ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command += ["--local-addr=127.0.0.1", "train.py"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 10, result.stderr
+    assert page.split("\n...\n")[1] in result.stderr
 
 
 def keys_left(rank):

@@ -56,15 +56,16 @@ import json
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from phantomgrad._frames import Trace, is_user_file, locate
+from phantomgrad._ranks.digests import Differing, Digest, agree, differences
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._rules.loop import uneven_accumulation
 from phantomgrad._rules.loop.uneven_accumulation import Mean
@@ -83,22 +84,9 @@ from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
 _NO_PEER = "no other rank's weights were seen, so ranks were not compared"
-_TOLERANCE = 1e-6
 _MOST_WAITING = 64
 _PATIENCE = 1024
 """The steps after which ranks that never exchange anything are not going to."""
-
-
-Cause = Literal["gradients", "weights"]
-
-
-class Digest(NamedTuple):
-    """One rank's view of one parameter, just before a step."""
-
-    size: int
-    weight: Sequence[float]
-    gradient: Sequence[float]
-    """Empty if there is none."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +144,7 @@ class Unsynced(LoopRule):
         """For each peer, and the parameters of each optimizer."""
         self._copies: set[tuple[int, str]] = set()
         """The parameters that were seen with the same values and gradient on some peer."""
-        self._first_gap: dict[str, tuple[Cause, _Question, _View]] = {}
+        self._first_gap: dict[str, tuple[Differing, _Question, _View]] = {}
         self._suspicions: set[Any] = set()
         self._collectives = self._uneven = 0
         self._factor = 1.0
@@ -250,13 +238,13 @@ class Unsynced(LoopRule):
     def _compare(self, question: _Question, theirs: _View) -> None:
         self._has_compared = True
         ours = question.view
-        gaps = _differences(ours.digests, theirs.digests)
+        gaps = differences(ours.digests, theirs.digests)
         is_same_model = ours.digests.keys() == theirs.digests.keys()
         alike = is_same_model and "weights" not in gaps.values()
         self._began_alike.setdefault((question.peer, frozenset(ours.digests)), alike)
         same = ours.digests.keys() & theirs.digests.keys() - gaps.keys()
         self._copies |= {(question.peer, n) for n in same if any(ours.digests[n].gradient)}
-        by_cause: dict[Cause, list[str]] = defaultdict(list)
+        by_cause: dict[Differing, list[str]] = defaultdict(list)
         for name in [name for name in ours.digests if name in gaps]:
             cause, *_ = self._first_gap.setdefault(name, (gaps[name], question, theirs))
             # Without a wrapper, ranks may share out the gradients and still gather the weights.
@@ -272,12 +260,14 @@ class Unsynced(LoopRule):
     def _should_agree(self, name: str, question: _Question, theirs: _View) -> bool:
         ours, other = question.view.digests[name].gradient, theirs.digests[name].gradient
         has_shards = any(distributed.is_sharded(t) for _, t in alive(self.run.parameters))
-        gradients_agree = any(ours) and _agree(ours, other)
+        gradients_agree = any(ours) and agree(ours, other)
         were_same = self._began_alike[question.peer, frozenset(question.view.digests)]
         were_same |= (question.peer, name) in self._copies
         return bool(self._group or has_shards or gradients_agree or were_same)
 
-    def _report(self, cause: Cause, differing: list[str], theirs: _View, *, is_alone: bool) -> None:
+    def _report(
+        self, cause: Differing, differing: list[str], theirs: _View, *, is_alone: bool
+    ) -> None:
         _, first, then = self._first_gap[differing[0]]
         edited = first.edited.get(cause)
         # Where the ranks have found the cause together, drifting apart is only its effect.
@@ -338,31 +328,8 @@ def _digest(snapshot: snapshots.Snapshot | None) -> list[float]:
     return [] if snapshot is None else [snapshot.norm, float(snapshot.sample.sum())]
 
 
-def _agree(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether two digests, each a norm and a signed sum, are of the same tensor."""
-    if not all(map(math.isfinite, (*ours, *theirs))):
-        return True
-    slack = _TOLERANCE * max((*ours[:1], *theirs[:1]), default=0.0)
-    return len(ours) == len(theirs) and all(
-        abs(a - b) <= slack for a, b in zip(ours, theirs, strict=True)
-    )
-
-
-def _differences(ours: Mapping[str, Digest], theirs: Mapping[str, Digest]) -> dict[str, Cause]:
-    """What differs in each parameter that both ranks have. Weights come first, as a cause would."""
-    found: dict[str, Cause] = {}
-    for name in ours.keys() & theirs.keys():
-        if ours[name].size != theirs[name].size:
-            continue
-        if not _agree(ours[name].weight, theirs[name].weight):
-            found[name] = "weights"
-        elif not _agree(ours[name].gradient, theirs[name].gradient):
-            found[name] = "gradients"
-    return found
-
-
 def _finding(
-    location: Location, parameters: Sequence[Affected], cause: Cause, ranks: Sequence[int]
+    location: Location, parameters: Sequence[Affected], cause: Differing, ranks: Sequence[int]
 ) -> Finding:
     """Replicas of `parameters` differ on `ranks`."""
     reduced = cause == "weights"
