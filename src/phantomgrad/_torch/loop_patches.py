@@ -51,6 +51,7 @@ def listen(listener: Listener) -> None:
     if not any(_listeners):
         expose_optimizer_hooks()
         loop_nodes.packing.is_used = False
+        _installed.callback(_getters.clear)
         _installed.enter_context(_TABLE)
         _installed.callback(_unhook_optimizers)
         _installed.enter_context(register_optimizer_step_pre_hook(_hook_optimizer))
