@@ -7,6 +7,7 @@ the same few things, which `TransferKind` names.
 
 import enum
 import itertools
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -224,5 +225,13 @@ def _group(given: Any) -> Any:
 
 
 def _reduction(given: Any) -> str:
-    name = given if isinstance(given, str) else dist.ReduceOp.RedOpType(given.op()).name
-    return name.lower()
+    if isinstance(given, str):
+        return given.lower()
+    if hasattr(given, "op"):
+        return dist.ReduceOp.RedOpType(given.op()).name.lower()
+    # torch 2.9 hands a mode an opaque object, so ask the Python function that made it.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(dist.distributed_c10d) and "op" in frame.f_locals:
+            reduction = frame.f_locals["op"]
+            return str(getattr(reduction, "op", reduction).name).lower()
+    return "sum"  # as in DDP's reducer, which is C++

@@ -24,6 +24,7 @@ HAND_OVER_STORAGE = "_typed_storage"
 """The method of `Tensor` by which `pickle`, `torch.save` and `deepcopy` get at its bytes."""
 FROM_DLPACK = torch._C, "_from_dlpack"
 """The function behind `torch.from_dlpack`, under whatever name that was imported."""
+_DETACH = torch.ops.aten.detach.default
 
 
 class Mode(TorchDispatchMode):
@@ -37,6 +38,7 @@ class Mode(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         TorchDispatchMode.__init__(self)
         self._handler, self._is_declining = handler, False
+        self._detaching: type | None = None
         self.on_result: Callable[[Op, Any, dict[str, Any], Any], None] | None = None
         """Called after each operation, with its arguments and its result. It must not raise."""
 
@@ -44,7 +46,8 @@ class Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if self._is_declining:
+        # In torch 2.9 a subclass's detach detaches its own result too, which would never end.
+        if self._is_declining or (func is _DETACH and type(args[0]) is self._detaching):
             self._is_declining = False
             return NotImplemented
         result = self._handler(func, args, kwargs or {})
@@ -74,12 +77,13 @@ class Mode(TorchDispatchMode):
 
     def inside(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """From the handler: run an operation on a subclass, and see the ones that it comes to."""
-        self._is_declining = True
+        outer = self._detaching
+        self._is_declining, self._detaching = True, type(args[0]) if op is _DETACH else None
         _python_dispatch._push_mode(self)
         try:
             return op(*args, **kwargs)
         finally:
-            self._is_declining = False
+            self._is_declining, self._detaching = False, outer
             _python_dispatch._pop_mode()
 
     def drop(self) -> None:
