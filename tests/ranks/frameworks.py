@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from ranks.engines import network
 from ranks.programs import batches, with_phantom
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.functional import cross_entropy
 
@@ -53,6 +54,8 @@ def torchtitan(rank, fault=None):
     with torch.no_grad():
         model.init_weights()
     llama3.parallelize_llama(model, layout, JobConfig())
+    for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
+        module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.001)
     for _, tokens in batches(2, 16, seed=rank // 2):
         optimizer.zero_grad()
