@@ -572,6 +572,20 @@ def test_gradients_that_are_assigned_by_hand_are_followed(gradients_of):
     assert (edited.rule, "# culprit" in source(edited)) == ("gradient-edit", True)
 
 
+def test_a_single_number_that_is_assigned_is_not_taken_for_a_stale_one():
+    def train():
+        optimizer = sgd(model := nn.Linear(4, 1))
+        for _ in range(4):
+            for parameter in model.parameters():
+                parameter.grad = torch.randn_like(parameter)
+            optimizer.step()
+        return model
+
+    report = watched(train)
+    assert not alarms(report)
+    assert not report.ok  # nothing says where those gradients came from
+
+
 def hooked(attach, change):
     def hook(gradient):
         return change(gradient, len(steps) % 17 == 0)

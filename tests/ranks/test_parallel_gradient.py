@@ -91,9 +91,15 @@ FAULTS = [
 ]
 
 
+def runnable(name):
+    if HONEST[name][1] is engines.pipeline and torch.__version__ < "2.10":
+        pytest.skip("torch 2.9's pipelining sends an int64 to a float32, on which gloo aborts")
+    return HONEST[name]
+
+
 @pytest.mark.parametrize("name", HONEST)
 def test_a_correct_program_is_proved_and_a_phantom_in_it_is_found(request, name):
-    size, program, options = HONEST[name]
+    size, program, options = runnable(name)
     job = request.getfixturevalue(size)
     assert_proved(job.watch(program, **options))
     assert alarms(job.report(program, "phantom", **options)) == [("rounding", "phantom")]
@@ -103,7 +109,7 @@ def test_a_correct_program_is_proved_and_a_phantom_in_it_is_found(request, name)
 def test_a_fault_is_one_finding_with_its_line_weights_and_ranks(
     request, name, fault, line, cause, weight
 ):
-    size, program, options = HONEST[name]
+    size, program, options = runnable(name)
     report = request.getfixturevalue(size).report(program, fault, **options)
     assert alarms(report) == [("parallel-gradient", line)], str(report)
     (finding,) = [finding for finding in report.findings if finding.is_alarm]

@@ -132,11 +132,13 @@ class GradientAccount:
         # The user's code may hold a gradient from before the inspection began.
         may_hold_more = any(self.parameter in d.reaches and d not in self.passes for d in unseen)
         is_clipping = mark.site is not None and mark.site.calls("torch.nn.utils.clip_grad")
+        # Any two single numbers are multiples of each other.
+        is_rescaled = change.has_formula and (math.prod(self.parameter.shape) > 1 or is_clipping)
         if self.set_aside and after is not None and not (self.passes and change.has_formula):
             self._combine(mark, after, weight)
         elif (self.passes and not may_hold_more) or (self.assigned and is_clipping):
             self.edits.append(self.edit(mark, change))
-        elif not (self.is_spent and change.has_formula):
+        elif not (self.is_spent and is_rescaled):
             self.assigned = self.assigned or (mark, change)
             self.is_spent, self.thrown_away = False, None
 
