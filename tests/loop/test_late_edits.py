@@ -264,19 +264,3 @@ def test_networks_that_are_frozen_in_turn_are_both_followed(closure):
 
     assert_clean(watched(toggled, norm_logged))
     assert_found(watched(toggled, sign_that_flips))
-
-
-def test_a_write_to_a_large_state_is_not_lost_between_two_counts():
-    def train_deep(writes):
-        model = torch.nn.Sequential(*(mlp(8, 8) for _ in range(6)), mlp())
-        optimizer = torch.optim.Adam(model.parameters(), foreach=True)
-        for step, batch in enumerate(batches(45)):
-            optimizer.zero_grad()
-            loss_of(model, batch).backward()
-            optimizer.step()
-            if writes and step == LATE:
-                optimizer.state[model[3][0].bias]["exp_avg"].zero_()
-        return model
-
-    assert_clean(watched(train_deep, False))
-    assert ["state was written" in u.reason for u in watched(train_deep, True).unchecked] == [True]

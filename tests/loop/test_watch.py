@@ -6,6 +6,7 @@ import warnings
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from loop.loops import alarms, batches, loss_of, mlp, phantom, sgd, source, train_step, watched
@@ -359,3 +360,26 @@ def test_a_quiet_step_reads_nothing_and_an_inspected_one_reads_once(reads, monke
             by_step.append(list(reads))
     assert by_step[20:] == [["snapshots"] * (step in (30, 31)) for step in range(20, 40)]
     assert watcher.report.ok
+
+
+def test_numpy_reports_errors_in_a_custom_backward_as_it_does_unwatched():
+    seen = []
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(np.geterr()["divide"])
+            return grad
+
+    model = mlp()
+    optimizer = sgd(model)
+    with pg.watch(model), np.errstate(divide="raise"):
+        for batch in batches(8):
+            optimizer.zero_grad()
+            Noting.apply(loss_of(model, batch)).backward()
+            optimizer.step()
+    assert seen[0] == seen[-1] == "raise"

@@ -36,6 +36,7 @@ from phantomgrad._tape.model import Seeds
 from phantomgrad._tape.numerics import epsilon
 from phantomgrad._torch import distributed
 from phantomgrad._torch.dynamo import uncompiled
+from phantomgrad._torch.graph import hooked
 from phantomgrad._torch.sharding import GatheredWeights, WeightPart
 
 
@@ -108,7 +109,7 @@ class JointAudit:
         for key, leaf in self.leaves.items():
             self._gathered.find(leaf)
             if leaf.requires_grad and not distributed.is_dtensor(leaf):
-                hooks.callback(leaf.register_hook(self._collector(done.delivered, key)).remove)
+                hooks.enter_context(hooked(leaf, self._collector(done.delivered, key)))
         for index, node in nodes.items():
             hooks.callback(
                 node.register_prehook(self._collector(self._real_at_functions, index)).remove

@@ -94,10 +94,11 @@ def _set_listeners(listeners: list[Listener | None]) -> None:
 def mute(accesses: AccessFilter, is_muted: bool) -> None:
     """Set `is_muted`. An optimizer reads each `.grad` several times, so that then runs no Python.
 
-    The properties are changed in place, since a change to their class would empty Python's caches.
+    The property is changed in place, since a change to its class would empty Python's caches.
     """
     accesses.is_muted = is_muted
-    for attribute, heard, muted in _getters.values() if accesses is _filter else ():
+    if accesses is _filter and _getters:
+        attribute, heard, muted = _getters["grad"]
         attribute.__init__(*(muted if is_muted else heard))
 
 

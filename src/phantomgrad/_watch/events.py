@@ -7,7 +7,7 @@ and `Closed` ends the run. Rules may also handle the events in `_torch/loop_even
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,8 +48,8 @@ class BackwardPass:
     """What the one-step rules found, if it was recorded. If the audit gave up, the reason why."""
     is_audited: bool = False
     """Whether its audit ran to the end."""
-    applied_from: int | None = None
-    """Once a step has applied it: the first use of any parameter that the step moved."""
+    applied_to: Collection[TrackedParameter] | None = None
+    """Once a step has applied it: the parameters that the step moved."""
     is_read: bool = False
     """Whether the user's code looked at its gradient, in an inspected step."""
     is_reducing: bool = False
@@ -60,9 +60,14 @@ class BackwardPass:
         return self.site.location
 
     @functools.cached_property
+    def first_applied(self) -> int:
+        """Once a step has applied it: the first use of any parameter that the step moved."""
+        return min(filter(None, map(self.reaches.get, self.applied_to or ())), default=0)
+
+    @property
     def main_term(self) -> ReducedTerm | None:
         """The addend of its loss with the largest coefficient."""
-        return max(self.terms, key=lambda term: term.coefficient, default=None)
+        return max(self.terms, key=lambda term: term.coefficient) if self.terms else None
 
 
 @dataclass(frozen=True)
@@ -150,6 +155,9 @@ class OptimizerStep:
     """Not 0 if a GradScaler has told this fused optimizer to skip the step."""
     inspection: Inspection | None = None
     """None in a quiet step, in which a rule must make the host wait for nothing."""
+    is_skimmed: bool = False
+    """Whether it is quiet, like the last one, and so short that no rule should look at each tensor.
+    At least every 16th step is not."""
     evaluations: int = 0
     """How often its closure has been called."""
 
@@ -214,6 +222,22 @@ class AfterStep:
     """An optimizer has moved its weights."""
 
     step: OptimizerStep
+
+
+@dataclass(frozen=True)
+class BeforeInspectedStep:
+    """Follows `BeforeStep` where values were compared. Quiet steps pay nothing for its handlers."""
+
+    step: OptimizerStep
+    found: Inspection
+
+
+@dataclass(frozen=True)
+class AfterInspectedStep:
+    """Follows `AfterStep` in the same way."""
+
+    step: OptimizerStep
+    found: Inspection
 
 
 @dataclass(frozen=True)

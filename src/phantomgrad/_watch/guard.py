@@ -1,12 +1,11 @@
 """Run the watcher's own code, and the rules, so that the user's training notices none of it."""
 
-import contextlib
 import functools
 import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -33,20 +32,24 @@ class Guard:
         self._deferred: list[Callable[[], None]] = []
         self._thread: threading.Thread | None = None
         self._overhead = 0.0
+        self._work: _Work | None = None
 
     def safely(self, work: Callable[..., _T], *arguments: Any) -> _T | None:
         """A fault in the watcher's own work becomes an unchecked entry, and training goes on."""
         try:
             return work(*arguments)
         except Exception as error:
-            if os.environ.get("PHANTOMGRAD_DEBUG"):
-                raise
-            name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
-            self._findings.skip(
-                f"a check was skipped, because the auditor's {name} raised "
-                f"{type(error).__name__}: {text[:200]}"
-            )
+            self._note_fault(work, error)
             return None
+
+    def _note_fault(self, work: object, error: Exception) -> None:
+        if os.environ.get("PHANTOMGRAD_DEBUG"):
+            raise error
+        name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
+        self._findings.skip(
+            f"a check was skipped, because the auditor's {name} raised "
+            f"{type(error).__name__}: {text[:200]}"
+        )
 
     def do(self, work: Callable[..., _T], *arguments: Any) -> _T | None:
         """`safely`, inside `working`."""
@@ -61,7 +64,10 @@ class Guard:
 
     def emit(self, event: object) -> None:
         for handler in self.handlers.get(type(event), ()):
-            self.safely(handler, event)
+            try:
+                handler(event)
+            except Exception as error:
+                self._note_fault(handler, error)
 
     def defer(self, judge: Callable[[], None]) -> None:
         self._deferred.append(judge)
@@ -76,27 +82,21 @@ class Guard:
         for judge in deferred:
             self.safely(judge)
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> "_Work":
         """The watcher's own work: its accesses are no events, and its time counts as overhead."""
-        was_muted, self.filter.is_muted = self.filter.is_muted, True
-        self._overhead -= time.perf_counter()
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        finally:
-            self._overhead += time.perf_counter()
-            self.filter.is_muted = was_muted
+        return _Work(self)
 
-    def as_user(self, work: Callable[[], _T]) -> _T:
+    def as_user(self, call: Callable[[], _T]) -> _T:
         """Call the user's code from inside `working`."""
+        work = self._work
+        assert work is not None
+        work.__exit__()
         self.mute(False)
-        self._overhead += time.perf_counter()
         try:
-            return work()
+            return call()
         finally:
-            self._overhead -= time.perf_counter()
-            self.filter.is_muted = True
+            self.filter.is_muted = work.was_muted
+            work.__enter__()
 
     def unheard(self, work: Callable[[], _T]) -> _T:
         """Call a function of torch's whose accesses are known."""
@@ -123,3 +123,26 @@ class Guard:
         else:
             self._findings.skip(_THREAD, locate(capture(frame)))
         return is_ours
+
+
+class _Work:
+    """A class, because a generator costs three times as much and this runs in every step."""
+
+    __slots__ = ("_guard", "_numpy", "_outer", "was_muted")
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    def __enter__(self) -> None:
+        guard = self._guard
+        self._outer, guard._work = guard._work, self
+        self.was_muted, guard.filter.is_muted = guard.filter.is_muted, True
+        guard._overhead -= time.perf_counter()
+        self._numpy = np.errstate(all="ignore")
+        self._numpy.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        guard = self._guard
+        self._numpy.__exit__(None, None, None)
+        guard._overhead += time.perf_counter()
+        guard._work, guard.filter.is_muted = self._outer, self.was_muted

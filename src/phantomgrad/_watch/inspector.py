@@ -119,9 +119,9 @@ class Inspector:
             for tracked in self._run.optimizers.of(owner).parameters:
                 self._gradients.accessed(tracked, site, None)
 
-    def clip(self, frame: FrameType) -> bool:
-        """True if this call of torch's clipping is routine, so that its accesses need no look."""
-        # Its site is made at its first access, with the frames that say who clips.
+    def is_routine(self, frame: FrameType) -> bool:
+        """Whether this call of torch's clipping or clearing can go by without a look."""
+        # A clipping's site is made at its first access, with the frames that say who clips.
         site = None if self.is_inspecting else self._sites.known(frame)
         if site is None or self._routine.accessed(site):
             return False
@@ -165,9 +165,10 @@ class Inspector:
             self._spots.mark(site)
 
     def _close_spots(self, applied: Container[TrackedParameter] = ()) -> None:
-        spots, self._spots, step = self._spots, None, self._run.step
+        spots, self._spots = self._spots, None
         if spots is None or not spots.close():
             return
+        step = self._run.step
 
         def judge() -> None:
             for edit in spots.edits(applied):
@@ -188,12 +189,10 @@ class Inspector:
 
     # Backward passes
 
-    def enter_pass(self, done: BackwardPass, hooks: contextlib.ExitStack) -> None:
-        """A pass runs until `hooks` is closed."""
+    def enter_pass(self, done: BackwardPass) -> None:
         self._pass = done
-        hooks.callback(self._leave_pass)
 
-    def _leave_pass(self) -> None:
+    def leave_pass(self) -> None:
         self._pass, self._hooked, self._is_nested = None, set(), False
 
     def hook_leaves(self, graph: Graph, hooks: contextlib.ExitStack) -> None:

@@ -218,14 +218,16 @@ class Monitor:
     def zero_grad(self, owner: object, run: Callable[[], Any], frame: FrameType) -> Any:
         if not self._is_between_calls():
             return run()
-        with self._guard.working():
-            self._guard.safely(self._audits.wake)
-            self._guard.safely(self._inspector.zero_grad, owner, frame)
+        if self._audits.is_wanted or not self._guard.safely(self._inspector.is_routine, frame):
+            with self._guard.working():
+                self._guard.safely(self._audits.wake)
+                self._guard.safely(self._inspector.zero_grad, owner, frame)
         return run() if self.is_inspecting else self._guard.unheard(run)
 
     def clip(self, run: Callable[[], Any], frame: FrameType) -> Any:
-        is_known = self._is_between_calls() and self._guard.safely(self._inspector.clip, frame)
-        return self._guard.unheard(run) if is_known else run()
+        guard = self._guard
+        is_known = self._is_between_calls() and guard.safely(self._inspector.is_routine, frame)
+        return guard.unheard(run) if is_known else run()
 
     def _is_between_calls(self) -> bool:
         """Whether the loop's own code is running, and not a pass or an optimizer."""
@@ -240,16 +242,18 @@ class Monitor:
         if loop_nodes.in_backward():
             guard.safely(passes.join, call)
             return call.run()
-        if not guard.claim(frame) or (begun := guard.do(passes.begin, call, frame)) is None:
+        if not guard.claim(frame):
             return call.run()
-        self._steps.stop_if_done()
         with guard.working():
-            guard.safely(self._meet_ranks)
-            result = passes.carry_out(call, *begun)
-            if self.run.optimizers.is_by_hand:
-                self._steps.end_step(None)
-                self.stopper.stop_on_error(self.run.step - 1, passes.audited)
-        return result
+            if (begun := guard.safely(passes.begin, call, frame)) is not None:
+                self._steps.stop_if_done()
+                guard.safely(self._meet_ranks)
+                result = passes.carry_out(call, *begun)
+                if self.run.optimizers.is_by_hand:
+                    self._steps.end_step(None)
+                    self.stopper.stop_on_error(self.run.step - 1, passes.audited)
+                return result
+        return call.run()
 
     def transform(self, call: TransformCall, frame: FrameType) -> Any:
         if self._stands_aside:

@@ -40,6 +40,12 @@ class Passes:
         self._layouts: WeakSet[GraphLayout] = WeakSet()
         self._reached: WeakSet[TrackedParameter] = WeakSet()
         self._has_scaler = False
+        self._in_step = self._in_last_step = 0
+        """Hashes of the layouts of a step's passes."""
+
+    @property
+    def repeats_last_step(self) -> bool:
+        return self._in_step == self._in_last_step
 
     @property
     def is_running(self) -> bool:
@@ -90,6 +96,7 @@ class Passes:
             accumulates=call.accumulates,
             scale=self._scale_of(graph),
         )
+        self._in_step = hash((self._in_step, graph.layout))
         self._inspector.called((site, coming.scale is None))
         if run.is_inspecting and not graph.is_walked:
             graph = self._walker.walk(call.roots)
@@ -148,6 +155,7 @@ class Passes:
 
     def end_step(self) -> None:
         self.is_step_open, self._before_step = False, self.count
+        self._in_last_step, self._in_step = self._in_step, 0
 
     def _walk(self, call: BackwardCall) -> Graph:
         """The graph of a pass. One that reaches a parameter for the first time is inspected."""
@@ -180,12 +188,13 @@ class Passes:
             if call.accumulates:
                 self._guard.safely(self._inspector.hook_leaves, graph, hooks)
             self._run.emit(BeforeBackward(done, call, graph, forward, hooks))
-            self._inspector.enter_pass(done, hooks)
+            self._inspector.enter_pass(done)
             try:
                 self._running = done, graph, hooks
                 return self._guard.as_user(call.run)
             finally:
                 self._running = None
+                self._inspector.leave_pass()
 
     def _returned(self, call: BackwardCall, result: Any) -> dict[TrackedParameter, Tensor]:
         """What `autograd.grad` has given back, in an inspected step."""

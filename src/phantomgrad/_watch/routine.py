@@ -54,11 +54,13 @@ class Routine:
 
     def end_step(self) -> bool:
         """True if this step did anything new, which has by now been inspected once more."""
-        new, self._new = self._new, set()
+        if not self._new:
+            return False
         if len(self._sightings) > _MOST_STRETCHES:
             self._sightings.clear()
-        self._sightings.update(new)
-        return bool(new)
+        self._sightings.update(self._new)
+        self._new = set()
+        return True
 
     def mark(self, optimizer: TrackedOptimizer, access: Access) -> None:
         """torch has just written an optimizer's gradients or weights. Count writes from here."""
@@ -75,7 +77,8 @@ class Routine:
         writes = self._of(optimizer, access)
         before, writes.versions = writes.versions, []
         now = _versions(optimizer, access) if before else []
-        count = max(map(operator.sub, now, before), default=0) if len(now) == len(before) else 0
+        is_written = now != before and len(now) == len(before)
+        count = max(map(operator.sub, now, before)) if is_written else 0
         if is_inspected:
             writes.most = max(writes.most, count)
         return count > writes.most

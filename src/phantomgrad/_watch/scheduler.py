@@ -1,7 +1,8 @@
 """Decide which steps are audited, and which are inspected, within a budget of wall time."""
 
-import hashlib
+import functools
 import math
+import random
 import secrets
 import time
 from collections import Counter
@@ -26,6 +27,10 @@ _RANDOM_AUDITS = Budget(0.25, 0.004)
 _INSPECTIONS = Budget(0.15, 0.004)
 _HIGHEST_AUDIT_RATE = 1 / 16
 _MOST_URGENT = 8
+_BLOCK = 256
+_COUNTING, _SECONDS_PER_TENSOR = 0.004, 4e-6
+"""The share of a step that may go into looking at each weight and its state, and what one takes."""
+_MANY_TENSORS, _COUNT_EVERY = 24, 16
 
 
 @dataclass
@@ -75,11 +80,21 @@ class Scheduler:
             return False
         if step < _FIRST_STEPS:
             return self._allows(_FIRST, cost.spent + cost.cheapest)
-        return self._lot(step) < min(self._rate(step, _RANDOM_AUDITS, cost), _HIGHEST_AUDIT_RATE)
+        lot = self._lot(step)
+        return lot < _HIGHEST_AUDIT_RATE and lot < self._rate(step, _RANDOM_AUDITS, cost)
 
     def inspects(self, step: int) -> bool:
         """Whether to compare values in a step that is not audited."""
         return self._lot(step) < self._rate(step, _INSPECTIONS, self._inspections)
+
+    def skims(self, step: int, turn: int, tensors: int) -> bool:
+        """Whether a quiet step is too short to look at each tensor in an optimizer's turn."""
+        cost = tensors * _SECONDS_PER_TENSOR
+        is_costly = tensors >= _MANY_TENSORS and cost > _COUNTING * self._seconds_per(step)
+        return is_costly and turn % _COUNT_EVERY != 0
+
+    def _seconds_per(self, step: int) -> float:
+        return (time.perf_counter() - (self._first_step_ended or self._start)) / max(step, 1)
 
     def _grants(self, requests: dict[Hashable, Priority]) -> bool:
         # A rule may ask for an audit at every step. Cap its requests, so that others get theirs.
@@ -94,18 +109,23 @@ class Scheduler:
     def _rate(self, step: int, budget: Budget, cost: _Cost) -> float:
         if cost.spent + cost.cheapest < budget.allowance:
             return 1.0
-        elapsed = time.perf_counter() - (self._first_step_ended or self._start)
-        seconds_per_step = elapsed / step
-        rate = budget.share * seconds_per_step / (cost.cheapest or cost.spent or math.inf)
+        rate = budget.share * self._seconds_per(step) / (cost.cheapest or cost.spent or math.inf)
         # Ranks measure slightly different times, and still round them to the same power of two.
         return 2.0 ** math.floor(math.log2(rate)) if rate > 0 else 0.0
 
     def _lot(self, step: int) -> float:
-        digest = hashlib.blake2b(step.to_bytes(8), key=self.seed, digest_size=8).digest()
-        return int.from_bytes(digest) / 2**64
+        block, place = divmod(step, _BLOCK)
+        return _lots(self.seed, block)[place]
 
     def _allows(self, budget: Budget, spent: float) -> bool:
         return spent < budget.allowance + budget.share * (time.perf_counter() - self._start)
+
+
+@functools.lru_cache(maxsize=4)
+def _lots(seed: bytes, block: int) -> list[float]:
+    """Numbers between 0 and 1 for a block of steps."""
+    generator = random.Random(seed + block.to_bytes(8))
+    return [generator.random() for _ in range(_BLOCK)]
 
 
 def _charge(cost: _Cost, seconds: float, *, is_complete: bool) -> None:

@@ -7,7 +7,7 @@ the same device in one transfer, so take everything that you need before you loo
 import functools
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -114,14 +114,24 @@ def take(tensor: Tensor | None, size: int = SAMPLE_SIZE, *, sums: bool = True) -
     if tensor is None:
         return None
     with unseen():
-        if (dense := readable(tensor)) is None:
-            return None
-        sample = torch.take(dense, _positions(dense.numel(), size, dense.device))
-        if dense.numel() <= size or not sums:
-            return Snapshot(sample, dense.dtype)
-        wide = torch.promote_types(dense.dtype, torch.float32)
-        both = torch.stack([torch.linalg.vector_norm(dense, dtype=wide), dense.sum(dtype=wide)])
-        return Snapshot(torch.cat([sample, both]), dense.dtype, has_sums=True)
+        return _take(tensor, size, sums=sums)
+
+
+def take_samples(tensors: Mapping[str, Tensor], size: int) -> dict[str, Snapshot]:
+    """As `take` without sums, for those of several tensors that can be read."""
+    with unseen():
+        return {key: s for key, t in tensors.items() if (s := _take(t, size, sums=False))}
+
+
+def _take(tensor: Tensor, size: int, *, sums: bool) -> Snapshot | None:
+    if (dense := readable(tensor)) is None:
+        return None
+    sample = torch.take(dense, _positions(count := dense.numel(), size, dense.device))
+    if count <= size or not sums:
+        return Snapshot(sample, dense.dtype)
+    wide = torch.promote_types(dense.dtype, torch.float32)
+    both = torch.stack([torch.linalg.vector_norm(dense, dtype=wide), dense.sum(dtype=wide)])
+    return Snapshot(torch.cat([sample, both]), dense.dtype, has_sums=True)
 
 
 def take_number(tensor: Tensor) -> Snapshot | None:

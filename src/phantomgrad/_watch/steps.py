@@ -81,6 +81,8 @@ class Steps:
             self._guard.safely(self._audits.tracer.pause)
             self._run.optimizers.are_bypassed = False
             self._run.emit(events.AfterStep(step))
+            if step.inspection is not None:
+                self._run.emit(events.AfterInspectedStep(step, step.inspection))
             step.tracked.steps += 1
             self._after_turn(step.tracked)
 
@@ -100,14 +102,24 @@ class Steps:
         tracked, site = optimizers.of(optimizer), inspector.site_at(frame)
         tracked.is_resumed |= not tracked.steps and any(optimizer.state.values())
         inspector.count_writes(tracked, site, Access.WEIGHT, Access.GRADIENT)
-        if optimizers.refresh([tracked]):
-            inspector.begin()
         # After an overflow, clipping may well leave nothing of a gradient.
         inspector.called(
             (site, self._is_in_scaler), () if self._is_in_scaler else tracked.parameters
         )
-        found_inf = snapshots.take(getattr(optimizer, "found_inf", None))
-        return OptimizerStep(optimizer=optimizer, tracked=tracked, site=site, found_inf=found_inf)
+        is_skimmed = (
+            not inspector.is_inspecting
+            and self._passes.repeats_last_step
+            and self.scheduler.skims(self._run.step, tracked.steps, len(tracked.parameters))
+        )
+        if not is_skimmed and optimizers.refresh([tracked]):
+            inspector.begin()
+        return OptimizerStep(
+            optimizer=optimizer,
+            tracked=tracked,
+            site=site,
+            found_inf=snapshots.take(getattr(optimizer, "found_inf", None)),
+            is_skimmed=is_skimmed,
+        )
 
     @uncompiled
     def _evaluate(
@@ -139,6 +151,8 @@ class Steps:
         safely(self._audits.pause)
         safely(self._inspector.read, step)
         run.emit(events.BeforeStep(step))
+        if step.inspection is not None:
+            run.emit(events.BeforeInspectedStep(step, step.inspection))
         self._stopper.stop_on_error(run.step, self._passes.audited)
         if not step.tracked.has_formula and step.evaluations <= 1:
             safely(self._audits.trace)

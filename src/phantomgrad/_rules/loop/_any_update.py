@@ -25,7 +25,12 @@ from phantomgrad._torch import plain_step
 from phantomgrad._torch.distributed import has_gradient_elsewhere
 from phantomgrad._torch.loop_nodes import gradient_of
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
+from phantomgrad._watch.events import (
+    AfterInspectedStep,
+    BeforeInspectedStep,
+    Operation,
+    OptimizerStep,
+)
 from phantomgrad._watch.flow import Flow
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
@@ -66,14 +71,12 @@ class AnyUpdate(LoopRule):
         self._suspicions: dict[Verdict, set[TrackedParameter]] = {}
         self._traces = 0
 
-    @handles(BeforeStep)
-    def before(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def before(self, event: BeforeInspectedStep) -> None:
         # An optimizer that calls its closure again is judged from where it began.
         if (step := event.step).evaluations > 1:
             return
-        self._turn, tracked = None, step.tracked
-        if (found := step.inspection) is None:
-            return
+        found, tracked = event.found, step.tracked
         kind = plain_step.torch_class(type(step.optimizer))
         flow = Flow() if self.run.is_tracing and not tracked.has_formula else None
         self._turn = turn = _TracedTurn(flow, is_fresh=not tracked.steps and not tracked.is_resumed)
@@ -91,8 +94,8 @@ class AnyUpdate(LoopRule):
         if self._turn is not None and self._turn.flow is not None:
             self._turn.flow.observe(event)
 
-    @handles(AfterStep)
-    def after(self, event: AfterStep) -> None:
+    @handles(AfterInspectedStep)
+    def after(self, event: AfterInspectedStep) -> None:
         step, turn, self._turn = event.step, self._turn, None
         if turn is None or not turn.starts:
             return

@@ -69,7 +69,7 @@ class AuditFindings(LoopRule):
         moved = set(event.step.parameters)
         if not applied and latest is not None:
             # The gradients were cut off altogether, or come through copies.
-            applied = [done for done in self._unapplied if done.applied_from is None] or [latest]
+            applied = [done for done in self._unapplied if done.applied_to is None] or [latest]
             moved |= {p for done in applied for p in done.reaches if not p.in_optimizer}
         # A pass that stops at a detached input may be carried on by hand, as in a pipeline.
         heads = [d for d in self._unapplied if not any(p.is_trainable for p in d.reaches)]

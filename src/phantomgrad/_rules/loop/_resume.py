@@ -67,7 +67,7 @@ def state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
 
 def glance(state: dict[str, Tensor]) -> dict[str, Snapshot]:
     """Small samples of a weight's state."""
-    return {key: sample for key, item in state.items() if (sample := _sample(item))}
+    return snapshots.take_samples(state, _ELEMENTS)
 
 
 class Resume(LoopRule):

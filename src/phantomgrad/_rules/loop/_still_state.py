@@ -16,7 +16,13 @@ from phantomgrad._report.wording import count
 from phantomgrad._rules.loop._resume import state_of
 from phantomgrad._torch.loop_nodes import gradient_of, storage_of
 from phantomgrad._watch import flow, snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Operation, OptimizerStep
+from phantomgrad._watch.events import (
+    AfterInspectedStep,
+    AfterStep,
+    BeforeInspectedStep,
+    Operation,
+    OptimizerStep,
+)
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
 from phantomgrad._watch.rule import LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -60,15 +66,15 @@ class StepCount(LoopRule):
         self._counts: WeakKeyDictionary[TrackedParameter, _Count] = WeakKeyDictionary()
         self._was_empty = False
 
-    @handles(BeforeStep)
-    def note_start(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def note_start(self, event: BeforeInspectedStep) -> None:
         if event.step.evaluations <= 1:
             self._was_empty = not any(event.step.optimizer.state.values())
 
-    @handles(AfterStep)
-    def look(self, event: AfterStep) -> None:
+    @handles(AfterInspectedStep)
+    def look(self, event: AfterInspectedStep) -> None:
         step, states = event.step, event.step.optimizer.state
-        for parameter, tensor in alive(step.parameters if step.inspection and step.applied else ()):
+        for parameter, tensor in alive(step.parameters if step.applied else ()):
             # The count of a weight that is frozen or unused is meant to stand still.
             if gradient_of(tensor) is not None and (state := states.get(tensor)):
                 value = 1 if self._was_empty else state.get("step")

@@ -65,7 +65,12 @@ from phantomgrad._report.wording import count
 from phantomgrad._torch.loop_nodes import LEAF, Node, gradient_of, number_of, saved, unseen
 from phantomgrad._watch import graph as graphs
 from phantomgrad._watch import loss_terms, snapshots
-from phantomgrad._watch.events import AfterStep, BeforeBackward, BeforeStep, OptimizerStep
+from phantomgrad._watch.events import (
+    AfterInspectedStep,
+    BeforeBackward,
+    BeforeInspectedStep,
+    OptimizerStep,
+)
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import LoopRule, Run, handles
 
@@ -149,10 +154,10 @@ class DormantRows(LoopRule):
                 catch = functools.partial(_catch, table, leaf.variable, index)
                 event.hooks.callback(node.register_hook(catch).remove)
 
-    @handles(BeforeStep)
-    def judge_terms(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def judge_terms(self, event: BeforeInspectedStep) -> None:
         step = event.step
-        for parameter, tensor in alive(list(self._tables) if step.inspection else ()):
+        for parameter, tensor in alive(list(self._tables)):
             table = self._tables[parameter]
             if parameter not in step.parameters or (used := table.used) is None:
                 continue
@@ -167,11 +172,11 @@ class DormantRows(LoopRule):
                 is_small = snapshots.readable(tensor) is tensor and tensor.numel() <= _LARGEST_COPY
                 table.before = tensor.abs() if is_small and not step.tracked.by_torch else None
 
-    @handles(AfterStep)
-    def judge_update(self, event: AfterStep) -> None:
+    @handles(AfterInspectedStep)
+    def judge_update(self, event: AfterInspectedStep) -> None:
         """See how an optimizer that is not torch's has moved the rows that had no gradient."""
         step = event.step
-        for parameter, tensor in alive(list(self._tables) if step.inspection else ()):
+        for parameter, tensor in alive(list(self._tables)):
             table, gradient = self._tables[parameter], gradient_of(tensor)
             before, table.before = table.before, None
             if before is None or gradient is None or table.used is None:

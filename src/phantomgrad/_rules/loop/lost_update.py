@@ -58,7 +58,7 @@ from torch import Tensor
 from phantomgrad._report.model import Finding, Location
 from phantomgrad._report.wording import count, number, percent
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep
+from phantomgrad._watch.events import AfterInspectedStep
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Array, Snapshot
@@ -119,10 +119,10 @@ class LostUpdate(LoopRule):
         self._tallies: WeakKeyDictionary[TrackedParameter, _Tally] = WeakKeyDictionary()
         self._last_rate = 0.0
 
-    @handles(AfterStep)
-    def look(self, event: AfterStep) -> None:
-        step, found, looks = event.step, event.step.inspection, {}
-        if found is None or snapshots.norm(step.found_inf):
+    @handles(AfterInspectedStep)
+    def look(self, event: AfterInspectedStep) -> None:
+        step, found, looks = event.step, event.found, {}
+        if snapshots.norm(step.found_inf):
             return
         gradients = {p: gradient for p, gradient in found.gradients.items() if gradient is not None}
         for parameter, tensor in alive(gradients):

@@ -75,7 +75,13 @@ from phantomgrad._rules.loop._by_hand import CopiedBack, Interval, LoosePass, Mo
 from phantomgrad._rules.loop._resume import state_of
 from phantomgrad._torch.loop_nodes import gradient_of, local, unseen
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterBackward, AfterStep, BeforeStep, Closed, OptimizerStep
+from phantomgrad._watch.events import (
+    AfterBackward,
+    AfterStep,
+    BeforeInspectedStep,
+    Closed,
+    OptimizerStep,
+)
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot, take
@@ -155,11 +161,9 @@ class MasterWeights(LoopRule):
             if look.origin is not None and parameter in look.origin.gradients:
                 self._by_hand.add(parameter)
 
-    @handles(BeforeStep)
-    def before(self, event: BeforeStep) -> None:
-        step, now = event.step, self._round
-        if (found := step.inspection) is None:
-            return
+    @handles(BeforeInspectedStep)
+    def before(self, event: BeforeInspectedStep) -> None:
+        step, found, now = event.step, event.found, self._round
         now.location, now.step = step.location, self.run.step
         self._settle()
         if not step.tracked.steps and step.evaluations <= 1:

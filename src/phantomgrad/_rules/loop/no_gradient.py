@@ -209,8 +209,9 @@ class NoGradient(LoopRule):
 
     @handles(BeforeBackward)
     def find_causes(self, event: BeforeBackward) -> None:
-        idle = {p: state for p, state in self._idle.items() if not state.is_examined}
-        if event.forward is None or not idle:
+        if event.forward is None:
+            return
+        if not (idle := {p: state for p, state in self._idle.items() if not state.is_examined}):
             return
         for state in idle.values():
             state.is_examined = state.steps > 1

@@ -67,7 +67,7 @@ from phantomgrad._watch.events import (
     AfterStep,
     BackwardPass,
     BeforeBackward,
-    BeforeStep,
+    BeforeInspectedStep,
     OptimizerStep,
     StepSkipped,
 )
@@ -210,8 +210,8 @@ class NotUpdated(LoopRule):
         if is_due:
             self._judge(done)
 
-    @handles(BeforeStep)
-    def count_generations(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def count_generations(self, event: BeforeInspectedStep) -> None:
         """Count the new parameters that each line uses, which finds those made at every step."""
         self._records.setdefault(event.step.tracked, _Record())
         fresh: dict[Trace, list[TrackedParameter]] = defaultdict(list)
@@ -236,14 +236,16 @@ class NotUpdated(LoopRule):
         step = event.step
         record = self._records.setdefault(step.tracked, _Record())
         self._last = step.tracked, step.site.trace
-        if now := rates(step):
-            record.at_zero_rate = {group for group, rate in now.items() if not rate}
         if step.inspection is not None:
             self._check_overflow(step, record, is_skipped=bool(snapshots.norm(step.found_inf)))
         elif step.found_inf is None:
             self._check_overflow(step, record, is_skipped=False)
+        if not (step.inspection or self._waits):
+            return
+        if now := rates(step):
+            record.at_zero_rate = {group for group, rate in now.items() if not rate}
         has_reasons = False
-        for parameter in step.parameters if step.inspection or self._waits else ():
+        for parameter in step.parameters:
             if parameter in self._moved or step.parameters[parameter] not in record.at_zero_rate:
                 self._moved[parameter] = step.tracked
                 wait = self._waits.pop(parameter, None)

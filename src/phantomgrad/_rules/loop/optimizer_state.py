@@ -75,8 +75,6 @@ _FIRST_STEPS = 3
 """The state of every weight is sampled in these steps, and later only that of a few."""
 _MOST_TRACES = 32
 """How many steps are traced for the line of a write to come round again."""
-_MANY_TENSORS, _RECOUNT_EVERY = 64, 16
-"""In a state of that many tensors, writes are counted at every 16th quiet step, for all 16."""
 _UNSAMPLED = "an optimizer's state was written between two steps, where no sample had been taken"
 _is_tensor = Tensor.__instancecheck__
 
@@ -92,10 +90,12 @@ class _Left:
     """The weights whose state is sampled at every step."""
     aliased: set[TrackedParameter] = field(default_factory=set)
     """The weights whose state shares memory with their gradient."""
-    watched_versions: dict[int, int] = field(default_factory=dict)
+    was_inspected: bool = False
     per_step: dict[int, int] = field(default_factory=dict)
-    """How often a step writes each tensor, if that is known and `versions` may fall behind."""
+    """How often a step writes each tensor, if that is known and nothing else has written any."""
     steps_behind: int = 0
+    """The skimmed steps since `versions`. Their writes are counted together, afterwards."""
+    is_suspect: bool = False
 
 
 class OptimizerState(LoopRule):
@@ -121,21 +121,20 @@ class OptimizerState(LoopRule):
 
     @handles(BeforeStep)
     def compare(self, event: BeforeStep) -> None:
-        step, writers, self._writers = event.step, self._writers, WeakKeyDictionary()
+        step = event.step
         if step.evaluations > 1 or (left := self._left.get(step.tracked)) is None:
             return
-        may_put_off = step.inspection is None and left.steps_behind < _RECOUNT_EVERY
-        if may_put_off and left.per_step and _watched(step, left) == left.watched_versions:
-            left.steps_behind += 1
+        if step.is_skimmed and left.per_step and not left.was_inspected:
+            left.steps_behind, left.samples = left.steps_behind + 1, {}
             return
+        writers, self._writers = self._writers, WeakKeyDictionary()
         self._before = now = _versions(step.optimizer.state.values())
-        for key, writes in left.per_step.items() if left.steps_behind else ():
-            left.versions[key] += writes * left.steps_behind
-        left.versions |= left.watched_versions
-        left.steps_behind = 0
-        if step.inspection is None and now == left.versions:
+        behind, left.steps_behind = left.steps_behind, 0
+        for key, writes in left.per_step.items() if behind else ():
+            left.versions[key] += writes * behind
+        if not (step.inspection or left.was_inspected) and now == left.versions:
             return
-        pairs, lines, touched = {}, [], []
+        pairs, lines, touched, unsampled = {}, [], [], []
         for parameter, tensor in alive(step.parameters):
             state = _own_state(step, tensor)
             known = [item for item in state.values() if id(item) in left.versions]
@@ -146,9 +145,12 @@ class OptimizerState(LoopRule):
                 lines += [
                     writers.get(m, ()) for m in map(memory_of, state.values()) if m is not None
                 ]
-            elif is_written and step.tracked.has_formula:
-                left.watched.append(parameter)
-                self.run.findings.skip(_UNSAMPLED, step.location, key=_UNSAMPLED)
+            elif is_written or (behind and len(known) < len(state)):
+                unsampled.append(parameter)
+        if unsampled and step.tracked.has_formula:
+            left.is_suspect = True
+            left.watched += [parameter for parameter in unsampled if parameter not in left.watched]
+            self.run.findings.skip(_UNSAMPLED, step.location, key=_UNSAMPLED)
         # Another optimizer's own methods may write its state at any time, as SAM's do.
         pairs = {p: pair for p, pair in pairs.items() if step.tracked.by_torch or p in left.aliased}
         writer = next(filter(None, lines), ())
@@ -160,21 +162,19 @@ class OptimizerState(LoopRule):
         step = event.step
         if (left := self._left.get(step.tracked)) is None:
             left = self._left[step.tracked] = _Left()
+        if left.steps_behind:
+            return
         if not left.watched:
             stateful = (p for p, t in alive(step.parameters) if step.optimizer.state.get(t))
             left.watched += itertools.islice(stateful, step.inspection is not None)
         is_early = step.inspection is not None and step.tracked.steps < _FIRST_STEPS
-        left.watched_versions, left.samples = _watched(step, left), {}
-        if not left.steps_behind:
-            before, self._before = self._before, {}
-            left.versions = now = _versions(step.optimizer.state.values())
-            is_regular = (
-                len(now) >= _MANY_TENSORS
-                and step.tracked.has_formula
-                and before.keys() == now.keys()
-                and all(gradient_of(tensor) is not None for _, tensor in alive(step.parameters))
-            )
-            left.per_step = {key: now[key] - before[key] for key in now} if is_regular else {}
+        left.samples, left.was_inspected = {}, step.inspection is not None
+        before, self._before = self._before, {}
+        left.versions = now = _versions(step.optimizer.state.values())
+        is_regular = (
+            step.tracked.has_formula and not left.is_suspect and before.keys() == now.keys()
+        )
+        left.per_step = {key: now[key] - before[key] for key in now} if is_regular else {}
         for parameter, tensor in alive(step.parameters if is_early else left.watched):
             state = _own_state(step, tensor)
             left.samples[parameter] = glance(state)
@@ -212,6 +212,7 @@ class OptimizerState(LoopRule):
         }
         if not changed:
             return
+        left.is_suspect = True
         left.watched += [parameter for parameter in changed if parameter not in left.watched]
         parameter, (key, old, new) = next(iter(changed.items()))
         shared = ", and it shares its memory with `.grad`" if parameter in left.aliased else ""
@@ -242,10 +243,6 @@ class OptimizerState(LoopRule):
 def _own_state(step: OptimizerStep, weight: Tensor) -> dict[str, Tensor]:
     state = state_of(step.optimizer, weight).items()
     return {key: t for key, t in state if key in plain_step.STATE_KEYS or not step.tracked.by_torch}
-
-
-def _watched(step: OptimizerStep, left: _Left) -> dict[int, int]:
-    return _versions([step.optimizer.state.get(tensor) for _, tensor in alive(left.watched)])
 
 
 def _versions(states: Iterable[Any]) -> dict[int, int]:

@@ -57,7 +57,12 @@ from weakref import WeakKeyDictionary
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BackwardPass, BeforeStep
+from phantomgrad._watch.events import (
+    AfterInspectedStep,
+    BackwardPass,
+    BeforeInspectedStep,
+    BeforeStep,
+)
 from phantomgrad._watch.parameters import TrackedOptimizer, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
@@ -86,11 +91,11 @@ class StaleGradient(LoopRule):
         super().__init__(run)
         self._windows: WeakKeyDictionary[TrackedOptimizer, _Windows] = WeakKeyDictionary()
 
-    @handles(BeforeStep)
-    def check_leftovers(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def check_leftovers(self, event: BeforeInspectedStep) -> None:
         step = event.step
         by_cause: dict[tuple[BackwardPass | None, ...], list[Affected]] = defaultdict(list)
-        for left in step.inspection.leftovers if step.inspection else ():
+        for left in event.found.leftovers:
             affected = self.run.affected(left.parameter, left.norm)
             by_cause[left.added_to_by, left.left_by].append(affected)
         for (adder, source), parameters in by_cause.items():
@@ -158,12 +163,10 @@ class StaleGradient(LoopRule):
             self.run.findings.add_once(self._carried(last, usual, parameters))
         windows.before_last, windows.last, windows.last_factor = len(last) or None, applied, factor
 
-    @handles(AfterStep)
-    def check_frozen(self, event: AfterStep) -> None:
+    @handles(AfterInspectedStep)
+    def check_frozen(self, event: AfterInspectedStep) -> None:
         """A frozen parameter whose `.grad` is 0, and not None, is still moved."""
-        step, found = event.step, event.step.inspection
-        if found is None:
-            return
+        step, found = event.step, event.found
         after = {
             parameter: snapshots.take(tensor)
             for parameter, tensor in alive(found.gradients)

@@ -51,7 +51,7 @@ from dataclasses import dataclass, replace
 from phantomgrad._report.model import Affected, Finding, Location
 from phantomgrad._report.wording import number
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import BackwardPass, BeforeStep
+from phantomgrad._watch.events import BackwardPass, BeforeInspectedStep
 from phantomgrad._watch.rule import Link, LoopRule, handles
 
 _TOLERANCE = 1.01
@@ -78,9 +78,9 @@ class UnevenAccumulation(LoopRule):
     _windows = _short = 0
     """The inspected steps that accumulate, and those of them that end on a short batch."""
 
-    @handles(BeforeStep)
-    def check(self, event: BeforeStep) -> None:
-        for passes in microbatches(event.step.applied) if event.step.inspection else ():
+    @handles(BeforeInspectedStep)
+    def check(self, event: BeforeInspectedStep) -> None:
+        for passes in microbatches(event.step.applied):
             if len(means := means_of(passes)) < 2:
                 continue
             self._windows += 1

@@ -62,7 +62,7 @@ from phantomgrad._report.wording import some
 from phantomgrad._torch.loop_events import Registering, TiesBroken
 from phantomgrad._torch.loop_nodes import storage_of
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import BeforeStep
+from phantomgrad._watch.events import BeforeInspectedStep
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 
 _MOST_HOLDERS = 1 << 16
@@ -136,10 +136,10 @@ class Untied(LoopRule):
             places = [(moved.get(slot.owner, module()), slot.name) for slot, module in ends]
             self._tie([(module, name) for module, name in places if module is not None], trace)
 
-    @handles(BeforeStep)
-    def check(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def check(self, event: BeforeInspectedStep) -> None:
         step = event.step
-        for tie in self._ties.values() if step.inspection else ():
+        for tie in self._ties.values():
             copies = {
                 parameter
                 for tensor in tie.tensors()

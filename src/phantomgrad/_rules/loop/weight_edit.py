@@ -72,7 +72,13 @@ from phantomgrad._report.model import Finding
 from phantomgrad._report.wording import number
 from phantomgrad._techniques import Technique, fields
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, Edit, OptimizerStep, WeightAccessed
+from phantomgrad._watch.events import (
+    AfterStep,
+    BeforeInspectedStep,
+    Edit,
+    OptimizerStep,
+    WeightAccessed,
+)
 from phantomgrad._watch.parameters import TrackedOptimizer, TrackedParameter
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -131,9 +137,9 @@ class WeightEdit(LoopRule):
         self._pasts: WeakKeyDictionary[TrackedOptimizer, _Past | None] = WeakKeyDictionary()
         self._loads: Counter[Hashable] = Counter()
 
-    @handles(BeforeStep)
-    def check(self, event: BeforeStep) -> None:
-        step, found = event.step, event.step.inspection
+    @handles(BeforeInspectedStep)
+    def check(self, event: BeforeInspectedStep) -> None:
+        step, found = event.step, event.found
         if step.tracked not in self._pasts:
             moved = [p for p in step.parameters if any(p in done.reaches for done in step.applied)]
             chosen = max(
@@ -141,11 +147,10 @@ class WeightEdit(LoopRule):
             )
             first = _glance(chosen) if chosen else None
             self._pasts[step.tracked] = _Past(chosen, first) if chosen and first else None
-        if found is not None:
-            self.run.coverage.prove(Link.WEIGHTS, found.followed)
-            for edit in found.weight_edits:
-                finding = self._judge(edit, step)
-                (self.run.findings.add_once if edit.site else self.run.report_unlocated)(finding)
+        self.run.coverage.prove(Link.WEIGHTS, found.followed)
+        for edit in found.weight_edits:
+            finding = self._judge(edit, step)
+            (self.run.findings.add_once if edit.site else self.run.report_unlocated)(finding)
 
     @handles(AfterStep)
     def remember(self, event: AfterStep) -> None:

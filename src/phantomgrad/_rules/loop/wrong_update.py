@@ -74,7 +74,11 @@ from phantomgrad._tape.model import tensors_in
 from phantomgrad._torch import plain_step
 from phantomgrad._torch.loop_nodes import address_of, gradient_of, local
 from phantomgrad._watch import snapshots
-from phantomgrad._watch.events import AfterStep, BeforeStep, OptimizerStep
+from phantomgrad._watch.events import (
+    AfterInspectedStep,
+    BeforeInspectedStep,
+    OptimizerStep,
+)
 from phantomgrad._watch.parameters import TrackedParameter, alive
 from phantomgrad._watch.rule import Link, LoopRule, Run, handles
 from phantomgrad._watch.snapshots import Snapshot
@@ -104,13 +108,10 @@ class WrongUpdate(LoopRule):
         self._turn: _FormulaTurn | None = None
         self._redone: WeakKeyDictionary[TrackedParameter, int] = WeakKeyDictionary()
 
-    @handles(BeforeStep)
-    def before(self, event: BeforeStep) -> None:
+    @handles(BeforeInspectedStep)
+    def before(self, event: BeforeInspectedStep) -> None:
         # An optimizer that calls its closure again is judged from where it began.
         if (step := event.step).evaluations > 1:
-            return
-        self._turn = None
-        if step.inspection is None:
             return
         self._turn = turn = _FormulaTurn(
             snapshots.take(getattr(step.optimizer, "grad_scale", None))
@@ -126,8 +127,8 @@ class WrongUpdate(LoopRule):
                 state = step.optimizer.state.get(tensor, {})
                 turn.redos[parameter] = Redo(kind, step.group_of(parameter), state, tensor)
 
-    @handles(AfterStep)
-    def after(self, event: AfterStep) -> None:
+    @handles(AfterInspectedStep)
+    def after(self, event: AfterInspectedStep) -> None:
         step, turn, self._turn = event.step, self._turn, None
         if turn is None or not turn.redos:
             return

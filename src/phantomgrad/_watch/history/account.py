@@ -92,7 +92,7 @@ class GradientAccount:
             self.leftover = Leftover(self.parameter, held, coming, self.passes[-1])
         elif not held and not self.edits:
             # A gradient of zeros looks the same when it has been cleared in place.
-            self.passes = [done for done in self.passes if done.applied_from is None]
+            self.passes = [done for done in self.passes if done.applied_to is None]
         if coming not in self.passes:
             self.edits = [replace(edit, is_early=True) for edit in self.edits]
             append(self.passes, coming)
@@ -179,7 +179,7 @@ def _is_foreign(earlier: BackwardPass, parameter: TrackedParameter, coming: Back
     A trunk that two losses train is used before the heads that each of them moves. A critic that a
     loss merely passes through is used after the weights that it moves.
     """
-    if earlier.applied_from is None or earlier.site is coming.site:
+    if earlier.applied_to is None or earlier.site is coming.site:
         return False
-    passes_through = earlier.reaches.get(parameter, 0) > earlier.applied_from
+    passes_through = earlier.reaches.get(parameter, 0) > earlier.first_applied
     return passes_through or earlier.step < coming.step

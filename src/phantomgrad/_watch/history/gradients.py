@@ -100,7 +100,7 @@ class GradientHistory:
         first = step.applied[0].serial if step.applied else 0
         step.unscalings = [unscaling for unscaling in window.unscalings if unscaling.serial > first]
         for done in step.applied:
-            done.applied_from = _first_use(done, step.tracked)
+            done.applied_to = step.parameters
 
     def spend(self, optimizer: TrackedOptimizer) -> None:
         """A step has applied an optimizer's gradients, or has been skipped."""
@@ -232,11 +232,6 @@ class GradientHistory:
         held = {done for window in self._windows.values() for done in window.passes}
         lost: dict[CallSite | None, list[BackwardPass]] = {}
         for done, site in self._cleared.items():
-            if done.applied_from is None and done not in held and passes:
+            if done.applied_to is None and done not in held and passes:
                 lost.setdefault(site, []).append(done)
         found.discards, self._cleared = [Discard(*item) for item in lost.items()], {}
-
-
-def _first_use(done: BackwardPass, optimizer: TrackedOptimizer) -> int:
-    uses = filter(None, map(done.reaches.get, optimizer.parameters))
-    return min(uses, default=0)
