@@ -86,6 +86,8 @@ FORMS = {
     "functional all_to_all": lambda x: functional.all_to_all_single(x, None, None, WORLD.WORLD),
     "functional coalesced": coalesced,
 }  # fmt: skip
+if torch.__version__ < "2.10":  # Its functional collectives have no backward.
+    FORMS = {name: form for name, form in FORMS.items() if not name.startswith("functional")}
 
 
 def through_each(rank, wrong=()):

@@ -142,7 +142,8 @@ def test_ranks_that_share_out_the_steps_must_not_clip_by_their_own_norm(two):
 
 
 def test_a_schedule_that_splits_backward_is_unchecked_and_keeps_no_rank_waiting(two):
-    report = two.report(engines.pipeline, schedule="InterleavedZeroBubble")
+    _, train, _ = runnable("interleaved")
+    report = two.report(train, schedule="InterleavedZeroBubble")
     assert alarms(report) == []
     assert any("not come from a plain `backward`" in item.reason for item in report.unchecked)
 
