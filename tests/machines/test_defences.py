@@ -11,7 +11,9 @@ def verdicts(markdown):
     return [re.sub(r" \(.*?\)", "", line) for line in markdown.splitlines() if line.startswith("|")]
 
 
-def test_each_defence_gives_the_verdicts_in_the_docs(lab):
+def test_each_defence_gives_the_verdicts_in_the_docs(lab, monkeypatch):
+    # Importing Lightning sets this, and a CUDA build of torch then opens a library in every step.
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
     result, report = lab("defences", "--markdown", "table.md")
     assert result.exit_code == 0
     assert report["generations"] >= 20

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +27,6 @@ _KINDS = {
 def counting() -> Iterator[Counter[str]]:
     """The number of events of each kind inside the block."""
     counts = Counter(dict.fromkeys(_KINDS.values(), 0))
-    gc.collect()  # or the finalizer of some older object might open a file inside the block
     _listeners().append(counts)
     try:
         yield counts
