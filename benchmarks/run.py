@@ -22,7 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
-STEPS = {"mnist": (1000, 2000), "transformer": (2000,), "distilbert": (200,), "host": (400,)}
+STEPS = {"mnist": 1000, "transformer": 2000, "distilbert": 200, "host": 400}
 TURNS = 200
 
 
@@ -173,9 +173,8 @@ def main(names):
                 for label, command in commands(report).items():
                     print(f"memory under {label}", flush=True)
                     subprocess.run([*command, "--memory"], stderr=subprocess.DEVNULL, check=True)
-                continue
-            for steps in STEPS[name]:
-                compare(name, steps, report)
+            else:
+                compare(name, STEPS[name], report)
 
 
 if __name__ == "__main__":

@@ -75,3 +75,9 @@ def test_help_answers_without_torch(arguments):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "click" in done.stderr
     assert not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
+
+
+def test_a_technique_is_explained_too():
+    text = _explain.text("straight-through")
+    assert "a straight-through estimator" in text
+    assert "--allow straight-through" in text

@@ -6,6 +6,7 @@ import re
 
 from phantomgrad._catalog import RULES, SOURCES
 from phantomgrad._errors import InputError
+from phantomgrad._techniques import DESCRIPTIONS
 
 _PREFACE = """\
 # The rules
@@ -30,6 +31,11 @@ x, y = torch.randn(8, 4), torch.randn(8, 2)
 def text(rule: str) -> str:
     """A summary line, and then sections in Markdown."""
     name = rule.strip().lower().replace("_", "-")
+    if known := DESCRIPTIONS.get(name):
+        return (
+            f"A technique, and not a rule: {known.title}, in which {known.what}.\n\n"
+            f"Advice: {known.advice}. `--allow {name}` accepts it everywhere."
+        )
     if name not in RULES:
         close = difflib.get_close_matches(name, RULES, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "`phantomgrad explain` lists them."

@@ -422,3 +422,19 @@ def test_fault_is_reported_at_its_line(fault):
 @pytest.mark.parametrize("program", programs.sound, ids=name_of)
 def test_honest_program_has_no_findings(program):
     assert_clean(audit(program))
+
+
+def test_the_help_says_where_the_backward_is():
+    class Halved(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.square()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0]
+
+    weight = torch.randn(4, requires_grad=True)
+    (finding,) = pg.audit(lambda: Halved.apply(weight).sum(), [weight]).findings
+    assert f"test_wrong_backward.py:{Halved.backward.__code__.co_firstlineno}" in finding.help

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import pytest
@@ -75,8 +76,14 @@ def test_escapes_and_markup_stay_text(encoding, monkeypatch):
 
 
 def test_coverage_is_one_line_in_which_only_the_whole_reads_100():
-    line = "proved: log 100% > gradient 50% > optimizer 100% > update 99% > weights 100%"
+    line = "proved: log 100% -> gradient 50% -> optimizer 100% -> update 99% -> weights 100%"
     assert str(covered_report()).splitlines()[-2] == line
+
+
+def test_a_log_that_was_never_seen_is_pointed_out():
+    unlogged = dataclasses.replace(covered_report(), coverage={"log": 0.0, "gradient": 1.0})
+    assert "Log it in the first step" in str(unlogged)
+    assert "Log it in the first step" not in str(covered_report())
 
 
 def test_technique_brings_safe_advice_and_the_line_that_allows_it():

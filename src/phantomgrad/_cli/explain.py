@@ -13,7 +13,7 @@ from phantomgrad._catalog import RULES
 @click.argument("rule", required=False)
 @click.option("--markdown", is_flag=True, help="Print the full text as Markdown source.")
 def command(rule: str | None, markdown: bool) -> None:
-    """What a rule means, and how to mend it. Without RULE, list the rules."""
+    """What a rule or a technique means, and what to do. Without RULE, list the rules."""
     if markdown:
         click.echo(_explain.section(rule) if rule else _explain.manual(), nl=False)
     elif rule:

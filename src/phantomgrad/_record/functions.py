@@ -151,6 +151,7 @@ def leave(builder: TapeBuilder, opening: Opening, result: Any, *, seen: bool, lo
         again,
         opening.is_checkpoint,
         talks,
+        getattr(opening.function, "backward", None),
     )
     entry = builder.append(call, results, opening.trace, custom if node else None)
     for output, value in zip(outputs, results, strict=True):

@@ -164,7 +164,9 @@ def _coverage(report: Results) -> Iterator[Text]:
         for name, share in wording.links(report)
     ]
     if links:
-        yield Text.assemble(("proved", "bold"), ": ", Text(" > ").join(links))
+        yield Text.assemble(("proved", "bold"), ": ", Text(" -> ").join(links))
+    if report.coverage.get("log") == 0 and all(f.rule != "log-mismatch" for f in report.findings):
+        yield Text("  log: no audited step logged the whole loss. Log it in the first step.")
 
 
 def _terms(report: Results) -> Iterator[Text]:
@@ -185,7 +187,7 @@ def _terms(report: Results) -> Iterator[Text]:
                 line.append(f"  {source.shorten(excerpt.marked, 60)}", "dim")
         yield line.append("  (never logged)" if term.logged is False else "", "yellow")
         if term.push:
-            yield Text(f"{'':30}pushes {plain(terms.strongest(term, 2))}", "dim")
+            yield Text(f"{'':30}most on {plain(terms.strongest(term, 2))}", "dim")
     if len(latest) > _TERMS:
         yield Text(f"  and {len(latest) - _TERMS:,} more, which the JSON report lists")
 

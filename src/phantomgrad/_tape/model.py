@@ -95,6 +95,8 @@ class Custom:
     is_checkpoint: bool = False
     has_collectives: bool = False
     """Its forward sends live values to other ranks, or receives them."""
+    backward: Callable[..., Any] | None = None
+    """The Python function behind it, if there is one."""
 
 
 @dataclass(eq=False, slots=True)

@@ -75,7 +75,7 @@ class BreakSites:
             )
         if call.name in operators.DETACHING or call.op in synthetic.LOSSLESS or entry.checkpoint:
             why = "the value is detached from the graph"
-            return BreakSite(here, why, "drop the detach if this path should be trained")
+            return BreakSite(here, why, "drop the detach or `.data` if this path is to train")
         if is_gradient(entry):
             why = "a gradient taken without create_graph=True has no history"
             return BreakSite(here, why, "pass create_graph=True")

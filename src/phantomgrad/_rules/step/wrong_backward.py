@@ -43,14 +43,16 @@ def loss_fn():
 ```
 """
 
+import inspect
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from phantomgrad import _techniques
-from phantomgrad._frames import locate
+from phantomgrad._frames import is_user_file, locate
 from phantomgrad._report.model import Affected, Finding, Severity, Unchecked
 from phantomgrad._report.wording import number
 from phantomgrad._rules.step import _approximate, _edited, recompute
@@ -66,7 +68,7 @@ from phantomgrad._tape import (
 )
 from phantomgrad._tape.black_box import Claim
 from phantomgrad._tape.finite_difference import SlopeCheck
-from phantomgrad._tape.model import Call, Entry, Value, substitute
+from phantomgrad._tape.model import Call, Custom, Entry, Value, substitute
 from phantomgrad._tape.numerics import (
     dense,
     differences,
@@ -269,6 +271,8 @@ class WrongBackward:
         name = entry.custom.name if entry.custom else entry.call.name
         technique = _edited.of_backward(self._audit.tape, visit, gaps)
         fresh = _Fault(locate(entry.trace), name=name, technique=technique, **text)
+        if fresh.help == _CUSTOM_HELP and entry.custom and (place := _place_of(entry.custom)):
+            fresh.help = f"correct the backward at {place}, or let autograd derive it"
         key = (line_of(entry.trace), fresh.severity, name, technique)
         fault = self._faults.setdefault(key, fresh)
         fault.approximates &= fresh.approximates
@@ -322,6 +326,14 @@ class WrongBackward:
             evidence=evidence | {"operation": fault.name},
             **_techniques.fields(fault.technique, fault.help, fault.hint),
         )
+
+
+def _place_of(custom: Custom) -> str:
+    """The file and line of a backward that is not torch's own."""
+    code = getattr(custom.backward and inspect.unwrap(custom.backward), "__code__", None)
+    if code is None or not is_user_file(code.co_filename):
+        return ""
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"
 
 
 def _is_dirichlet_sample(entry: Entry) -> bool:
