@@ -40,7 +40,7 @@ _listener: Listener | None = None
 """The last of `_listeners`, which alone gets the events."""
 _filter = _NO_ACCESS = AccessFilter(is_muted=True)
 _getters: dict[str, tuple[Any, tuple[Any, ...], tuple[Any, ...]]] = {}
-"""Each watched attribute's property, and what that is made of when heard and when muted."""
+"""The property for `grad`, and what that is made of when heard and when muted."""
 _installed = contextlib.ExitStack()
 _hooked: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 _HOOK_KEY = -1
@@ -97,8 +97,7 @@ def mute(accesses: AccessFilter, is_muted: bool) -> None:
     The property is changed in place, since a change to its class would empty Python's caches.
     """
     accesses.is_muted = is_muted
-    if accesses is _filter and _getters:
-        attribute, heard, muted = _getters["grad"]
+    for attribute, heard, muted in _getters.values() if accesses is _filter else ():
         attribute.__init__(*(muted if is_muted else heard))
 
 
@@ -273,7 +272,8 @@ def _attribute(name: str, access: Access) -> Patch:
 
         heard = get, put, delete, real.__doc__
         attribute = property(*heard)
-        _getters[name] = attribute, heard, (real_get, real_set, real.__delete__, real.__doc__)
+        if name == "grad":
+            _getters[name] = attribute, heard, (real_get, real_set, real.__delete__, real.__doc__)
         return attribute
 
     return Patch(Parameter, name, wrap)

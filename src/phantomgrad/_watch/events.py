@@ -6,7 +6,6 @@ and `Closed` ends the run. Rules may also handle the events in `_torch/loop_even
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,11 +57,6 @@ class BackwardPass:
     @property
     def location(self) -> Location:
         return self.site.location
-
-    @functools.cached_property
-    def first_applied(self) -> int:
-        """Once a step has applied it: the first use of any parameter that the step moved."""
-        return min(filter(None, map(self.reaches.get, self.applied_to or ())), default=0)
 
     @property
     def main_term(self) -> ReducedTerm | None:

@@ -39,17 +39,14 @@ class Guard:
         try:
             return work(*arguments)
         except Exception as error:
-            self._note_fault(work, error)
+            if os.environ.get("PHANTOMGRAD_DEBUG"):
+                raise
+            name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
+            self._findings.skip(
+                f"a check was skipped, because the auditor's {name} raised "
+                f"{type(error).__name__}: {text[:200]}"
+            )
             return None
-
-    def _note_fault(self, work: object, error: Exception) -> None:
-        if os.environ.get("PHANTOMGRAD_DEBUG"):
-            raise error
-        name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
-        self._findings.skip(
-            f"a check was skipped, because the auditor's {name} raised "
-            f"{type(error).__name__}: {text[:200]}"
-        )
 
     def do(self, work: Callable[..., _T], *arguments: Any) -> _T | None:
         """`safely`, inside `working`."""
@@ -64,10 +61,7 @@ class Guard:
 
     def emit(self, event: object) -> None:
         for handler in self.handlers.get(type(event), ()):
-            try:
-                handler(event)
-            except Exception as error:
-                self._note_fault(handler, error)
+            self.safely(handler, event)
 
     def defer(self, judge: Callable[[], None]) -> None:
         self._deferred.append(judge)
@@ -126,7 +120,7 @@ class Guard:
 
 
 class _Work:
-    """A class, because a generator costs three times as much and this runs in every step."""
+    """One `working` block. Unlike a generator, `as_user` can leave it and enter it again."""
 
     __slots__ = ("_guard", "_numpy", "_outer", "was_muted")
 

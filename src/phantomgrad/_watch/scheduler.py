@@ -1,8 +1,7 @@
 """Decide which steps are audited, and which are inspected, within a budget of wall time."""
 
-import functools
+import hashlib
 import math
-import random
 import secrets
 import time
 from collections import Counter
@@ -27,7 +26,6 @@ _RANDOM_AUDITS = Budget(0.25, 0.004)
 _INSPECTIONS = Budget(0.15, 0.004)
 _HIGHEST_AUDIT_RATE = 1 / 16
 _MOST_URGENT = 8
-_BLOCK = 256
 _COUNTING, _SECONDS_PER_TENSOR = 0.004, 4e-6
 """The share of a step that may go into looking at each weight and its state, and what one takes."""
 _MANY_TENSORS, _COUNT_EVERY = 24, 16
@@ -114,18 +112,11 @@ class Scheduler:
         return 2.0 ** math.floor(math.log2(rate)) if rate > 0 else 0.0
 
     def _lot(self, step: int) -> float:
-        block, place = divmod(step, _BLOCK)
-        return _lots(self.seed, block)[place]
+        digest = hashlib.blake2b(step.to_bytes(8), key=self.seed, digest_size=8).digest()
+        return int.from_bytes(digest) / 2**64
 
     def _allows(self, budget: Budget, spent: float) -> bool:
         return spent < budget.allowance + budget.share * (time.perf_counter() - self._start)
-
-
-@functools.lru_cache(maxsize=4)
-def _lots(seed: bytes, block: int) -> list[float]:
-    """Numbers between 0 and 1 for a block of steps."""
-    generator = random.Random(seed + block.to_bytes(8))
-    return [generator.random() for _ in range(_BLOCK)]
 
 
 def _charge(cost: _Cost, seconds: float, *, is_complete: bool) -> None:

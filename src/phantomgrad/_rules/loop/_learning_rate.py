@@ -54,7 +54,7 @@ def rates(step: OptimizerStep) -> dict[int, float]:
         rate = group.get("lr")
         if isinstance(rate, Tensor) and (step.inspection or snapshots.is_free(rate)):
             rate = (snapshot := snapshots.take(rate)) and snapshot.item()
-        if isinstance(rate, (float, numbers.Real)):
+        if isinstance(rate, numbers.Real):
             found[index] = float(rate)
     return found
 
@@ -70,15 +70,12 @@ class LearningRate(LoopRule):
         if (schedule := self._schedules.get(step.tracked)) is None:
             schedule = self._schedules[step.tracked] = _Schedule()
         groups = schedule.groups
-        idle, below = 0, []
-        for index in sorted(now.keys() | groups.keys()):
-            (group := groups[index]).note(now.get(index, group.rate))
-            idle += group.idle > 0
-            below += [index] * (group.negative == _FEWEST_NEGATIVE_STEPS)
-        schedule.wasted += 0 < idle == len(groups)
-        if schedule.wasted or idle:
+        for index in now.keys() | groups.keys():
+            groups[index].note(now.get(index, groups[index].rate))
+        schedule.wasted += bool(groups) and all(group.idle for group in groups.values())
+        if schedule.wasted or any(group.idle for group in groups.values()):
             self._check_idle(step, schedule)
-        if below:
+        if below := [i for i, group in groups.items() if group.negative == _FEWEST_NEGATIVE_STEPS]:
             self._report_negative(step, below, groups[below[0]].rate)
 
     def _check_idle(self, step: OptimizerStep, schedule: _Schedule) -> None:

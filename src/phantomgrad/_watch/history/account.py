@@ -181,5 +181,6 @@ def _is_foreign(earlier: BackwardPass, parameter: TrackedParameter, coming: Back
     """
     if earlier.applied_to is None or earlier.site is coming.site:
         return False
-    passes_through = earlier.reaches.get(parameter, 0) > earlier.first_applied
+    first_moved = min(filter(None, map(earlier.reaches.get, earlier.applied_to)), default=0)
+    passes_through = earlier.reaches.get(parameter, 0) > first_moved
     return passes_through or earlier.step < coming.step
