@@ -264,3 +264,21 @@ def test_networks_that_are_frozen_in_turn_are_both_followed(closure):
 
     assert_clean(watched(toggled, norm_logged))
     assert_found(watched(toggled, sign_that_flips))
+
+
+def test_statements_that_share_a_line_are_told_apart():
+    def main(edit):
+        model = mlp()
+        optimizer, weights = sgd(model), list(model.parameters())
+
+        def late(step):
+            if step == LATE:
+                edit(weights, True)
+
+        for step, batch in enumerate(batches(LATE + 4)):
+            loss_of(model, batch).backward()
+            torch.nn.utils.clip_grad_norm_(weights, 1); late(step); optimizer.step(); optimizer.zero_grad()  # noqa: E501, E702 # fmt: skip
+        return model
+
+    assert_clean(watched(main, norm_logged))
+    assert_found(watched(main, sign_that_flips))

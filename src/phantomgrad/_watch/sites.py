@@ -1,22 +1,25 @@
 """Places in the user's code. A loop comes past the same few at every step, so each is made once."""
 
 import functools
+import linecache
+import operator
 import sys
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 from torch.optim import Optimizer
 
-from phantomgrad._frames import Trace, capture, is_user_file, locate
+from phantomgrad._frames import Trace, capture, is_user_file, locate, span_of
 from phantomgrad._report.model import Location
 from phantomgrad._watch.names import subclasses
 
 _MOST_SITES = 4096
+_code, _offset = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
 
 
 @dataclass(eq=False)
 class CallSite:
-    """A line of the user's, as reached through the same lines of its callers."""
+    """A statement of the user's, as reached through the same statements of its callers."""
 
     trace: Trace
     """The whole stack, torch's frames included, when the line was first seen."""
@@ -56,23 +59,45 @@ class CallSites:
     """The `CallSite` of each frame."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], CallSite] = {}
+        self._by_statements: dict[tuple[object, ...], CallSite] = {}
+        self._by_offsets: dict[tuple[int, ...], tuple[CallSite, list[CodeType]]] = {}
+        """Quicker to look up. Holding the code objects keeps each `id` its own."""
 
     def at(self, frame: FrameType) -> CallSite:
-        if (site := self._known.get(key := _lines(frame))) is None:
-            if len(self._known) >= _MOST_SITES:
-                self._known.clear()
-            site = self._known[key] = CallSite(capture(frame))
-        return site
+        return self.known(frame) or self._add(frame)
 
     def known(self, frame: FrameType) -> CallSite | None:
-        return self._known.get(_lines(frame))
+        frames = _user_frames(frame)
+        offsets = (*map(id, map(_code, frames)), *map(_offset, frames))
+        if found := self._by_offsets.get(offsets):
+            return found[0]
+        if len(self._by_offsets) >= _MOST_SITES:
+            self._by_offsets.clear()
+        if site := self._by_statements.get(tuple(map(_statement, frames))):
+            self._by_offsets[offsets] = site, list(map(_code, frames))
+        return site
+
+    def _add(self, frame: FrameType) -> CallSite:
+        if len(self._by_statements) >= _MOST_SITES:
+            self._by_statements.clear()
+            self._by_offsets.clear()
+        site = CallSite(capture(frame))
+        self._by_statements[tuple(map(_statement, _user_frames(frame)))] = site
+        return site
 
 
-def _lines(frame: FrameType | None) -> tuple[object, ...]:
-    lines: list[object] = []
+def _user_frames(frame: FrameType | None) -> list[FrameType]:
+    frames = []
     while frame is not None:
-        if is_user_file(file := frame.f_code.co_filename):
-            lines += (file, frame.f_lineno)
+        if is_user_file(frame.f_code.co_filename):
+            frames.append(frame)
         frame = frame.f_back
-    return tuple(lines)
+    return frames
+
+
+def _statement(frame: FrameType) -> tuple[str, int, int]:
+    """A frame's file and line, and which statement of a line such as `clip(); zero_grad()`."""
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    span = span_of((frame.f_code, frame.f_lasti, ""))
+    before = linecache.getline(file, line or 0).encode()[: span[0][1]] if span else b""
+    return file, line, before.count(b";")
