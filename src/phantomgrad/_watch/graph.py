@@ -19,6 +19,7 @@ _RESHAPES = frozenset(
 _PARTS = frozenset({"Diagonal", "Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Unfold"})
 _MOST_LAYOUTS = 64
 _LARGE, _TOP = 128, 8
+"""A graph of this many nodes is not walked at every step, but those nearest to the loss are."""
 _WALKS_TO_TRUST, _WALK_EVERY = 8, 16
 _variable = operator.attrgetter("variable")
 
@@ -138,6 +139,8 @@ class _Habit:
     layout: GraphLayout
     passes: int = 0
     """How many in a row have had this layout, less a penalty if an earlier one had another."""
+    walked_in: int = 0
+    """The last step in which one was walked."""
 
 
 class GraphWalker:
@@ -154,7 +157,7 @@ class GraphWalker:
         self._habits: dict[int, _Habit] = {}
         self._last_number = 0
 
-    def recognise(self, roots: Sequence[Tensor], *, is_recorded: bool) -> Graph:
+    def recognise(self, roots: Sequence[Tensor], step: int, *, is_recorded: bool) -> Graph:
         """As `walk`, with the short cut. A recorded graph may differ, and sets no habit."""
         if len(roots) != 1 or (top := roots[0].grad_fn) is None:
             return self.walk(roots)
@@ -163,12 +166,14 @@ class GraphWalker:
             return self.walk(roots)
         if habit := self._habits.get(made):
             habit.passes += 1
-            is_trusted = habit.passes >= _WALKS_TO_TRUST and habit.passes % _WALK_EVERY
+            is_recent = step // _WALK_EVERY == habit.walked_in // _WALK_EVERY
+            is_trusted = habit.passes >= _WALKS_TO_TRUST and is_recent
             # With more nodes than this thread has made, the count says nothing of the others.
             size, leaves = len(habit.layout.routes), habit.layout.places.get(LEAF.__name__, ())
             is_counted = size >= _LARGE and size - len(leaves) <= made
             if is_trusted and is_counted and (found := self._follow(top, habit.layout)):
                 return Graph(habit.layout, False, found, self._parameters)
+            habit.walked_in = step
         graph = self.walk(roots)
         if habit and habit.layout is not graph.layout:
             habit.layout, habit.passes = graph.layout, -4 * _WALK_EVERY

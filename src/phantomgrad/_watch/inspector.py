@@ -43,7 +43,6 @@ _UNSEEN = "{} may have been written in this step, at a point where no snapshot w
 class Inspector:
     def __init__(self, run: Run, guard: Guard) -> None:
         self._run, self._guard = run, guard
-        self.is_inspecting = True
         self._sites = CallSites()
         self.site_at = self._sites.at
         self._routine = Routine()
@@ -56,16 +55,16 @@ class Inspector:
 
     def begin(self, is_midway: bool = True) -> None:
         """Compare values from here to the end of the step."""
-        if not self.is_inspecting:
+        if not self._run.is_inspecting:
             self._close_spots()
-            self.is_inspecting = True
+            self._run.is_inspecting = True
             self._guard.filter.known.clear()
             self._gradients.note_accesses(self._routine.accesses)
             self._weights.open()
         self._gradients.open(is_midway=is_midway)
 
     def end(self) -> None:
-        self.is_inspecting = False
+        self._run.is_inspecting = False
         self._gradients.close()
         self._weights.close()
 
@@ -74,7 +73,7 @@ class Inspector:
         self._close_spots(applies)
         self._guard.filter.known.clear()
         self._gradients.note_accesses(self._routine.accesses)
-        if self._routine.called(call) or self.is_inspecting:
+        if self._routine.called(call) or self._run.is_inspecting:
             self.begin()
 
     def end_step(self) -> bool:
@@ -94,13 +93,13 @@ class Inspector:
         site = self.site_at(frame)
         is_users = access is Access.GRADIENT and is_user_file(frame.f_code.co_filename)
         self._routine.are_gradients_shared |= is_users
-        if self._routine.accessed(site) and not self.is_inspecting:
+        if self._routine.accessed(site) and not self._run.is_inspecting:
             if self._pass is None:
                 self.begin()
             elif access is Access.GRADIENT:
                 self._note_late(tracked, site)
         self._mark(access, tracked, frame, site, writes=False)
-        if not self.is_inspecting and not self._late:
+        if not self._run.is_inspecting and not self._late:
             self._guard.filter.known.add((id(frame.f_code), frame.f_lasti))
             if access is Access.GRADIENT:
                 self._spot(site, tracked if is_users else None)
@@ -114,7 +113,7 @@ class Inspector:
         if self._routine.accessed(site := self.site_at(frame)):
             self.begin()
         self._spot(site)
-        if self.is_inspecting and isinstance(owner, Optimizer):
+        if self._run.is_inspecting and isinstance(owner, Optimizer):
             # A plain tensor does not tell of an access to its gradient.
             for tracked in self._run.optimizers.of(owner).parameters:
                 self._gradients.accessed(tracked, site, None)
@@ -122,7 +121,7 @@ class Inspector:
     def is_routine(self, frame: FrameType) -> bool:
         """Whether this call of torch's clipping or clearing can go by without a look."""
         # A clipping's site is made at its first access, with the frames that say who clips.
-        site = None if self.is_inspecting else self._sites.known(frame)
+        site = None if self._run.is_inspecting else self._sites.known(frame)
         if site is None or self._routine.accessed(site):
             return False
         self._spot(site)
@@ -140,7 +139,7 @@ class Inspector:
             self._gradients.accessed(tracked, site, self._pass)
             return
         self._guard.emit(WeightAccessed(frame.f_code is Module._save_to_state_dict.__code__))
-        if self.is_inspecting:
+        if self._run.is_inspecting:
             self._weights.accessed(tracked, site, writes=writes)
         else:
             self._weights.accessed_quietly(site)
@@ -178,8 +177,9 @@ class Inspector:
 
     def count_writes(self, tracked: TrackedOptimizer, site: CallSite, *kinds: Access) -> None:
         """Notice writes that came with no access, through an alias that some line has kept."""
+        is_inspected = self._run.is_inspecting
         for access in kinds:
-            if self._routine.has_unseen_writes(tracked, access, is_inspected=self.is_inspecting):
+            if self._routine.has_unseen_writes(tracked, access, is_inspected=is_inspected):
                 self._unseen(access, site)
 
     def _unseen(self, access: Access, site: CallSite) -> None:
@@ -199,7 +199,7 @@ class Inspector:
         """Take a snapshot of each gradient that the running pass delivers through `graph`."""
         if self._pass is not None:  # A pass inside a pass may add to a gradient once more.
             self._spots, self._is_nested = None, True
-        for parameter, node in graph.leaves.items() if self.is_inspecting else ():
+        for parameter, node in graph.leaves.items() if self._run.is_inspecting else ():
             if parameter.in_optimizer and node not in self._hooked:
                 self._hooked.add(node)
                 hooks.callback(node.register_prehook(partial(self._deliver, parameter)).remove)
@@ -212,7 +212,7 @@ class Inspector:
     def after_backward(self, done: BackwardPass, returned: dict[TrackedParameter, Tensor]) -> None:
         for parameter, gradient in returned.items():
             self._gradients.delivered(parameter, done, gradient)
-        self._gradients.after_backward(done, is_inspected=self.is_inspecting)
+        self._gradients.after_backward(done, is_inspected=self._run.is_inspecting)
         self._weights.after_backward()
         if late := self._late:
             self._late = {}
@@ -258,7 +258,7 @@ class Inspector:
     def read(self, step: OptimizerStep) -> None:
         """Fill in what a step applies. In an inspected step, this is where the device is read."""
         run = self._run
-        step.inspection = found = Inspection() if self.is_inspecting else None
+        step.inspection = found = Inspection() if self._run.is_inspecting else None
         if found is not None:
             found.weights = {p: snapshots.take(t) for p, t in alive(run.optimizers.owners())}
         self._gradients.before_step(step)
@@ -271,7 +271,7 @@ class Inspector:
         self._gradients.spend(tracked)
         self._routine.mark(tracked, Access.WEIGHT)
         if was_inspected:
-            self._weights.after_step(tracked, is_inspecting=self.is_inspecting)
+            self._weights.after_step(tracked, is_inspecting=self._run.is_inspecting)
 
 
 def _is_accumulating(tracked: TrackedParameter) -> bool:

@@ -141,10 +141,6 @@ class Monitor:
     # What rules may ask
 
     @property
-    def is_inspecting(self) -> bool:
-        return self._inspector.is_inspecting
-
-    @property
     def is_tracing(self) -> bool:
         return self._audits.tracer.is_wanted
 
@@ -222,7 +218,7 @@ class Monitor:
             with self._guard.working():
                 self._guard.safely(self._audits.wake)
                 self._guard.safely(self._inspector.zero_grad, owner, frame)
-        return run() if self.is_inspecting else self._guard.unheard(run)
+        return run() if self.run.is_inspecting else self._guard.unheard(run)
 
     def clip(self, run: Callable[[], Any], frame: FrameType) -> Any:
         guard = self._guard

@@ -165,6 +165,7 @@ class Optimizers:
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._all: list[TrackedOptimizer] = []
+        """Those that are alive. It is replaced and never changed, since one may die at any time."""
         self._expected: list[TrackedOptimizer] | None = None
         self.stepped: list[TrackedOptimizer] = []
         """Those that have had their turn in this step."""
@@ -174,11 +175,10 @@ class Optimizers:
     @property
     def is_by_hand(self) -> bool:
         """Whether no optimizer says where a step ends, so that each backward pass counts as one."""
-        return self.are_bypassed or not any(self)
+        return self.are_bypassed or not self._all
 
     def __iter__(self) -> Iterator[TrackedOptimizer]:
-        """Those that are alive."""
-        return iter([tracked for tracked in self._all if tracked.optimizer() is not None])
+        return iter(self._all)
 
     def of(self, optimizer: Optimizer, built: Trace = ()) -> TrackedOptimizer:
         """What is known of an optimizer, or of the one that a framework's wrapper stands for."""
@@ -189,9 +189,13 @@ class Optimizers:
             if (known := tracked.optimizer()) and known.param_groups is optimizer.param_groups:
                 return tracked
         by_torch = type(optimizer).__module__.startswith("torch.optim.")
-        self._all = [*self, tracked := TrackedOptimizer(weakref.ref(optimizer), built, by_torch)]
+        tracked = TrackedOptimizer(weakref.ref(optimizer, self._drop_dead), built, by_torch)
+        self._all = [*self._all, tracked]
         self.refresh([tracked])
         return tracked
+
+    def _drop_dead(self, _reference: object) -> None:
+        self._all = [tracked for tracked in self._all if tracked.optimizer() is not None]
 
     def refresh(self, some: Iterable[TrackedOptimizer] | None = None) -> bool:
         """Bring the parameters of `some` up to date. True if any have changed.

@@ -159,7 +159,8 @@ class Passes:
 
     def _walk(self, call: BackwardCall) -> Graph:
         """The graph of a pass. One that reaches a parameter for the first time is inspected."""
-        graph = self._walker.recognise(call.roots, is_recorded=self._audits.is_recording)
+        is_recorded = self._audits.is_recording
+        graph = self._walker.recognise(call.roots, self._run.step, is_recorded=is_recorded)
         if graph.layout in self._layouts:
             return graph
         self._layouts.add(graph.layout)
@@ -177,8 +178,10 @@ class Passes:
 
     def _scale_of(self, graph: Graph) -> snapshots.Snapshot | None:
         """The GradScaler's factor, if one of the graph's products put it on."""
+        if not self._has_scaler:
+            return None
         # It is nearly always the first, so the others are not fetched.
-        products = map(graph.at, graph.layout.places.get("Mul", ()) if self._has_scaler else ())
+        products = map(graph.at, graph.layout.places.get("Mul", ()))
         return next(filter(None, (node.metadata.get(_SCALE) for node in products)), None)
 
     def _call_backward(

@@ -84,9 +84,9 @@ class Routine:
         return count > writes.most
 
     def _of(self, optimizer: TrackedOptimizer, access: Access) -> _Writes:
-        if optimizer not in self._writes:
-            self._writes[optimizer] = {kind: _Writes([]) for kind in Access}
-        return self._writes[optimizer][access]
+        if (writes := self._writes.get(optimizer)) is None:
+            writes = self._writes[optimizer] = {kind: _Writes([]) for kind in Access}
+        return writes[access]
 
     def _is_new(self, key: Hashable) -> bool:
         if self._sightings[key] >= SIGHTINGS:

@@ -58,14 +58,12 @@ class Progress(Protocol):
     membership: Membership | None
 
     @property
-    def is_inspecting(self) -> bool: ...
-    @property
     def is_tracing(self) -> bool: ...
     def recording(self) -> Recording | None: ...
     def site_of_node(self, number: int) -> Trace: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Run:
     """The watched run, as rules see it. They write to `findings`, `coverage` and `requests`."""
 
@@ -81,16 +79,13 @@ class Run:
     """Hands an event to the rules that handle its type."""
     defer: Callable[[Callable[[], None]], None]
     """Has a function called when the device is read next: in an inspected step, or at the end."""
+    is_inspecting: bool = True
+    """Whether values are compared in this step. That may begin half way through it."""
     _progress: Progress
 
     @property
     def step(self) -> int:
         return self.findings.step
-
-    @property
-    def is_inspecting(self) -> bool:
-        """Whether values are compared in this step. That may begin half way through it."""
-        return self._progress.is_inspecting
 
     @property
     def is_tracing(self) -> bool:

@@ -77,6 +77,11 @@ def is_free(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def are_all_free() -> bool:
+    """Whether every snapshot so far can be read without waiting."""
+    return all(s._tensor is None or is_free(s._tensor) for s in _unread)
+
+
 def _read_back(device: torch.device) -> None:
     waiting = [(s, t) for s in list(_unread) if (t := s._tensor) is not None and t.device == device]
     with unseen():

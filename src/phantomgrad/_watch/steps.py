@@ -107,7 +107,7 @@ class Steps:
             (site, self._is_in_scaler), () if self._is_in_scaler else tracked.parameters
         )
         is_skimmed = (
-            not inspector.is_inspecting
+            not self._run.is_inspecting
             and self._passes.repeats_last_step
             and self.scheduler.skims(self._run.step, tracked.steps, len(tracked.parameters))
         )
@@ -237,7 +237,7 @@ class Steps:
             safely(inspector.after_step, last, was_inspected)
         if inspects:
             safely(inspector.begin, False)
-        if inspects and last is None:
+        if (inspects and last is None) or (was_inspected and snapshots.are_all_free()):
             self._guard.run_deferred()
         safely(self._tick)
         audits.tracer.begin_step(is_wanted=plan.is_audited or requests.trace)

@@ -54,7 +54,7 @@ def rates(step: OptimizerStep) -> dict[int, float]:
         rate = group.get("lr")
         if isinstance(rate, Tensor) and (step.inspection or snapshots.is_free(rate)):
             rate = (snapshot := snapshots.take(rate)) and snapshot.item()
-        if isinstance(rate, numbers.Real):
+        if isinstance(rate, (float, numbers.Real)):
             found[index] = float(rate)
     return found
 
@@ -72,8 +72,11 @@ class LearningRate(LoopRule):
         groups = schedule.groups
         for index in now.keys() | groups.keys():
             groups[index].note(now.get(index, groups[index].rate))
-        schedule.wasted += bool(groups) and all(group.idle for group in groups.values())
-        if schedule.wasted or any(group.idle for group in groups.values()):
+        low = [group for group in groups.values() if group.idle or group.negative]
+        if not (low or schedule.wasted):
+            return
+        schedule.wasted += all(group.idle for group in groups.values())
+        if schedule.wasted or any(group.idle for group in low):
             self._check_idle(step, schedule)
         if below := [i for i, group in groups.items() if group.negative == _FEWEST_NEGATIVE_STEPS]:
             self._report_negative(step, below, groups[below[0]].rate)

@@ -213,7 +213,7 @@ class NotUpdated(LoopRule):
     @handles(BeforeInspectedStep)
     def count_generations(self, event: BeforeInspectedStep) -> None:
         """Count the new parameters that each line uses, which finds those made at every step."""
-        self._records.setdefault(event.step.tracked, _Record())
+        self._record(event.step)
         fresh: dict[Trace, list[TrackedParameter]] = defaultdict(list)
         for done in event.step.applied[-1:]:
             for parameter in done.reaches if done.is_audited else ():
@@ -234,11 +234,11 @@ class NotUpdated(LoopRule):
     @handles(AfterStep)
     def note_moves(self, event: AfterStep) -> None:
         step = event.step
-        record = self._records.setdefault(step.tracked, _Record())
+        record = self._record(step)
         self._last = step.tracked, step.site.trace
         if step.inspection is not None:
             self._check_overflow(step, record, is_skipped=bool(snapshots.norm(step.found_inf)))
-        elif step.found_inf is None:
+        elif step.found_inf is None and record.skipped:
             self._check_overflow(step, record, is_skipped=False)
         if not (step.inspection or self._waits):
             return
@@ -255,8 +255,10 @@ class NotUpdated(LoopRule):
 
     @handles(StepSkipped)
     def note_skip(self, event: StepSkipped) -> None:
-        record = self._records.setdefault(event.step.tracked, _Record())
-        self._check_overflow(event.step, record, is_skipped=True)
+        self._check_overflow(event.step, self._record(event.step), is_skipped=True)
+
+    def _record(self, step: OptimizerStep) -> _Record:
+        return self._records.get(step.tracked) or self._records.setdefault(step.tracked, _Record())
 
     def _check_overflow(self, step: OptimizerStep, record: _Record, *, is_skipped: bool) -> None:
         """A scale of less than 1 shrinks the gradient, so an overflow is not what is wrong."""
