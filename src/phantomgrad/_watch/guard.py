@@ -39,25 +39,14 @@ class Guard:
         try:
             return work(*arguments)
         except Exception as error:
-            self._note_fault(work, error)
+            if os.environ.get("PHANTOMGRAD_DEBUG"):
+                raise
+            name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
+            self._findings.skip(
+                f"a check was skipped, because the auditor's {name} raised "
+                f"{type(error).__name__}: {text[:200]}"
+            )
             return None
-
-    def emit(self, event: object) -> None:
-        """Call each of an event's handlers, as `safely` does. A quiet step has dozens of them."""
-        for handler in self.handlers.get(type(event), ()):
-            try:
-                handler(event)
-            except Exception as error:
-                self._note_fault(handler, error)
-
-    def _note_fault(self, work: object, error: Exception) -> None:
-        if os.environ.get("PHANTOMGRAD_DEBUG"):
-            raise error
-        name, text = getattr(work, "__qualname__", "code"), str(error).partition("\n")[0]
-        self._findings.skip(
-            f"a check was skipped, because the auditor's {name} raised "
-            f"{type(error).__name__}: {text[:200]}"
-        )
 
     def do(self, work: Callable[..., _T], *arguments: Any) -> _T | None:
         """`safely`, inside `working`."""
@@ -69,6 +58,10 @@ class Guard:
         start = time.perf_counter()
         self.safely(work, *arguments)
         self._overhead += time.perf_counter() - start
+
+    def emit(self, event: object) -> None:
+        for handler in self.handlers.get(type(event), ()):
+            self.safely(handler, event)
 
     def defer(self, judge: Callable[[], None]) -> None:
         self._deferred.append(judge)
